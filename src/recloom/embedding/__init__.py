@@ -1,0 +1,29 @@
+"""Table-batched embeddings with fused sparse optimizers."""
+
+from recloom.embedding.batched import BatchedEmbedding
+from recloom.embedding.collection import EmbeddingCollection
+from recloom.embedding.optim.adagrad import Adagrad, RowwiseAdagrad
+from recloom.embedding.optim.adam import LAMB, Adam, PartialRowwiseAdam, PartialRowwiseLAMB
+from recloom.embedding.optim.base import SparseOptimizer
+from recloom.embedding.optim.sgd import LARS, SGD
+from recloom.embedding.quantized import QuantizedEmbedding, quantize
+from recloom.embedding.sparse_batch import SparseBatch
+from recloom.embedding.table import Table
+
+__all__ = [
+    "LAMB",
+    "LARS",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "BatchedEmbedding",
+    "EmbeddingCollection",
+    "PartialRowwiseAdam",
+    "PartialRowwiseLAMB",
+    "QuantizedEmbedding",
+    "RowwiseAdagrad",
+    "SparseBatch",
+    "SparseOptimizer",
+    "Table",
+    "quantize",
+]

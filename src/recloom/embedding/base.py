@@ -1,0 +1,194 @@
+"""What the trainable and the quantized operator share: the call, and its checks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self, get_args
+
+import torch
+from torch import nn
+
+from recloom.embedding import inputs
+from recloom.embedding.kernels import KernelChoice, select
+from recloom.embedding.kernels.interface import Kernels, Lookups
+from recloom.embedding.layout import Features, Layout
+from recloom.embedding.table import Table
+from recloom.errors import suggest
+
+BadIds = Literal["raise", "skip"]
+
+
+class TableModule(nn.Module):
+    """Holds one table, which gives it the `state_dict` key `<name>.weight`."""
+
+    weight: torch.Tensor
+
+    def __init__(self, table: Table, weight: torch.Tensor) -> None:
+        super().__init__()
+        self.table = table
+        self.shape = weight.shape
+        if weight.is_floating_point():
+            self.weight = nn.Parameter(weight)
+        else:
+            self.register_buffer("weight", weight)
+
+    def extra_repr(self) -> str:
+        return f"{self.table.rows}, {self.table.dim}, pooling={self.table.pooling!r}"
+
+
+class Operator(nn.Module):
+    """Looks up many features in many tables in one call."""
+
+    _stored_dtypes: tuple[torch.dtype, ...]
+
+    def __init__(
+        self,
+        features: Features,
+        index_dtype: torch.dtype,
+        offset_dtype: torch.dtype,
+        bad_ids: BadIds,
+        kernels: KernelChoice,
+    ) -> None:
+        super().__init__()
+        for name, value, kind in (("bad_ids", bad_ids, BadIds), ("kernels", kernels, KernelChoice)):
+            if value not in get_args(kind):
+                raise ValueError(f"{name} must be one of {get_args(kind)}, got {value!r}.")
+        self.index_dtype = inputs.check_integer_dtype("index_dtype", index_dtype)
+        self.offset_dtype = inputs.check_integer_dtype("offset_dtype", offset_dtype)
+        self.bad_ids = bad_ids
+        self.kernels = kernels
+        self.skipped_ids = 0
+        self._features = features
+        self._output_dtype = torch.float32
+        for table in features.tables:
+            if table.rows - 1 > torch.iinfo(index_dtype).max:
+                raise ValueError(
+                    f"Table {table.name!r} has {table.rows:,} rows, more than {index_dtype} ids "
+                    "can reach. Pass index_dtype=torch.int64."
+                )
+            if table.name in vars(self) or table.name.startswith("_"):
+                raise ValueError(f"The name {table.name!r} is reserved; rename that table.")
+
+    def _add_table(self, table: Table, weight: torch.Tensor) -> None:
+        # add_module would refuse everyday names, such as "type", that nn.Module has as methods.
+        self._modules[table.name] = TableModule(table, weight)
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        """The tables, as they were declared."""
+        return self._features.tables
+
+    @property
+    def feature_table_map(self) -> tuple[int, ...]:
+        """The number of the table that each feature reads."""
+        return self._features.table_map
+
+    def _table_module(self, name: str) -> TableModule:
+        module = self._modules.get(name)
+        if not isinstance(module, TableModule):
+            raise KeyError(f"There is no table {name!r}. {suggest(str(name), self._modules)}")
+        return module
+
+    def forward(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        per_sample_weights: torch.Tensor | None = None,
+        *,
+        batch_sizes: Sequence[int] | None = None,
+    ) -> torch.Tensor:
+        """Look up a batch.
+
+        Args:
+            indices: Every id, ordered by feature and then by sample. int32 or int64.
+            offsets: Where each bag starts, and last the number of ids. int32 or int64.
+            per_sample_weights: A factor for each id. It gets a gradient if it requires one.
+            batch_sizes: Each feature's number of bags, where they differ.
+
+        Returns:
+            `[batch, sum of feature dims]` for pooled tables, and `[ids, dim]` for unpooled tables
+            of one dim. With any other mix, or pooled with `batch_sizes`, the tensors of
+            `per_feature`, flattened and joined.
+        """
+        return self._outside_compiler()(indices, offsets, per_sample_weights, batch_sizes)[0]
+
+    def per_feature(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        per_sample_weights: torch.Tensor | None = None,
+        *,
+        batch_sizes: Sequence[int] | None = None,
+    ) -> list[torch.Tensor]:
+        """As `forward`, with a tensor per feature: `[bags, dim]`, or `[ids, dim]` if unpooled."""
+        output, layout = self._outside_compiler()(indices, offsets, per_sample_weights, batch_sizes)
+        return layout.split(output)
+
+    def _outside_compiler(self) -> Callable[..., tuple[torch.Tensor, Layout]]:
+        # As a decorator, this would import all of TorchDynamo along with the package.
+        return torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+
+    def _run(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        weights: torch.Tensor | None,
+        batch_sizes: Sequence[int] | None,
+    ) -> tuple[torch.Tensor, Layout]:
+        tables = self._checked_weights()
+        device = tables[0].device
+        kernels = select(self.kernels, device)
+        lookups = inputs.check_call(
+            kernels, self._features, device, indices, offsets, weights, batch_sizes
+        )
+        if lookups.skipped:
+            if self.bad_ids != "skip":
+                raise inputs.bad_id_error(lookups, indices)
+            self.skipped_ids += lookups.skipped
+        output = self._look_up(kernels, lookups, tables, weights)
+        return output.to(self._output_dtype), lookups.layout
+
+    def _look_up(
+        self,
+        kernels: Kernels,
+        lookups: Lookups,
+        tables: list[torch.Tensor],
+        per_sample_weights: torch.Tensor | None,
+    ) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _checked_weights(self) -> list[torch.Tensor]:
+        """The live tables. Kernels get bare addresses, and anyone may have replaced a tensor."""
+        weights: list[torch.Tensor] = []
+        device = None
+        for table in self._features.tables:
+            module: Any = self._modules[table.name]
+            # `module.weight` would go through nn.Module.__getattr__, at ten times the cost.
+            weight = (module._parameters or module._buffers)["weight"]
+            device = device or weight.device
+            if not (
+                weight.shape == module.shape
+                and weight.dtype in self._stored_dtypes
+                and weight.device == device
+                and weight.is_contiguous()
+            ):
+                raise ValueError(
+                    f"Table {table.name!r} must be a contiguous {list(module.shape)} tensor on "
+                    f"{device} with a dtype in {self._stored_dtypes}, but has become "
+                    f"{list(weight.shape)} {weight.dtype} on {weight.device} with strides "
+                    f"{weight.stride()}. Change a table's values with copy_()."
+                )
+            weights.append(weight)
+        return weights
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Follow `.to()` and its kin: the output takes a dtype that the whole model is given."""
+        for table in self.tables:
+            if table.path is not None:
+                probe = fn(torch.empty(0, dtype=table.dtype, device="cpu"))
+                if probe.dtype != table.dtype or not probe.is_cpu or probe.is_shared():
+                    raise ValueError(
+                        f"Table {table.name!r} lives in {table.path}, and moving or converting "
+                        "it would part it from that file. Declare it without a path."
+                    )
+        super()._apply(fn, recurse)
+        self._output_dtype = fn(torch.empty(0, dtype=self._output_dtype, device="cpu")).dtype
+        return self

@@ -1,0 +1,103 @@
+"""The trainable table-batched embedding operator."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from recloom.embedding import storage
+from recloom.embedding.base import BadIds, Operator
+from recloom.embedding.gradients import Lookup, PendingGradients
+from recloom.embedding.kernels import KernelChoice
+from recloom.embedding.kernels.interface import Kernels, Lookups
+from recloom.embedding.layout import Features
+from recloom.embedding.table import TABLE_DTYPES, Table
+from recloom.embedding.torch_modules import TorchEmbedding, copy_weights, tables_like
+
+
+class BatchedEmbedding(Operator):
+    """Many embedding tables, looked up in one call and trained by a sparse optimizer.
+
+        op = BatchedEmbedding([Table("user", 1000, 64), Table("item", 500, 32, "mean")])
+        optimizer = RowwiseAdagrad(op, lr=0.05)
+        op(indices, offsets).sum().backward()
+        optimizer.step()
+
+    Backward changes no weight and fills no `.grad`. It keeps the lookups and the output's
+    gradient, from which the optimizer updates each row that was read, once.
+
+    Args:
+        tables: The tables.
+        feature_table_map: The number of the table that each feature reads; by default, one
+            feature per table.
+        index_dtype: The type of this model's ids, which every table must fit.
+        offset_dtype: The type of this model's offsets.
+        bad_ids: `"skip"` leaves out ids beyond their table and counts them in `skipped_ids`.
+        kernels: `"reference"` runs plain PyTorch in place of the tuned kernels.
+    """
+
+    _stored_dtypes = TABLE_DTYPES
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        feature_table_map: Sequence[int] | None = None,
+        *,
+        index_dtype: torch.dtype = torch.int64,
+        offset_dtype: torch.dtype = torch.int64,
+        bad_ids: BadIds = "raise",
+        kernels: KernelChoice = "auto",
+    ) -> None:
+        tables = tuple(tables)
+        table_map = range(len(tables)) if feature_table_map is None else feature_table_map
+        features = Features(tables, tuple(table_map))
+        super().__init__(features, index_dtype, offset_dtype, bad_ids, kernels)
+        paths = [Path(table.path).resolve() for table in tables if table.path is not None]
+        if len(set(paths)) < len(paths):
+            raise ValueError("Two tables have the same path; give each its own file.")
+        self._pending = PendingGradients()
+        for table in tables:
+            self._add_table(table, storage.create_weight(table))
+
+    @classmethod
+    def from_modules(
+        cls,
+        modules: Mapping[str, TorchEmbedding],
+        feature_table_map: Sequence[int] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Copy `nn.EmbeddingBag` or `nn.Embedding` modules, given by table name."""
+        operator = cls(tables_like(modules), feature_table_map, **options)
+        copy_weights(modules, operator)
+        return operator
+
+    def weight(self, name: str) -> torch.Tensor:
+        """The live `[rows, dim]` parameter of a table."""
+        return self._table_module(name).weight
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._pending.clear(range(len(self.tables)))
+
+    def _look_up(
+        self,
+        kernels: Kernels,
+        lookups: Lookups,
+        tables: list[torch.Tensor],
+        per_sample_weights: torch.Tensor | None,
+    ) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            return kernels.forward(lookups, tables, tuple([table.dtype for table in tables]))
+        anchor = None
+        if any(table.requires_grad for table in tables):
+            # Not a leaf: autograd cannot be asked whether it will reach a leaf.
+            anchor = torch.empty(0, device=tables[0].device, requires_grad=True).view(0)
+        output: torch.Tensor = Lookup.apply(
+            anchor, per_sample_weights, kernels, lookups, tables, self._pending
+        )
+        return output
+
+
+def operators_in(module: nn.Module) -> list[BatchedEmbedding]:
+    return [child for child in module.modules() if isinstance(child, BatchedEmbedding)]

@@ -1,0 +1,131 @@
+"""Embedding tables addressed by feature name."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from recloom.embedding.base import BadIds
+from recloom.embedding.batched import BatchedEmbedding
+from recloom.embedding.kernels import KernelChoice
+from recloom.embedding.quantized import QuantizedEmbedding
+from recloom.embedding.sparse_batch import SparseBatch
+from recloom.embedding.table import Table
+from recloom.embedding.torch_modules import TorchEmbedding, copy_weights, tables_like
+from recloom.errors import suggest
+
+
+class EmbeddingCollection(nn.Module):
+    """A `BatchedEmbedding` that takes a `SparseBatch` or TorchRec's `KeyedJaggedTensor`.
+
+        tables = [Table("user", 1000, 16), Table("item", 500, 16, "mean")]
+        collection = EmbeddingCollection(tables, {"user": "user", "item": "item", "seen": "item"})
+        collection(batch)["seen"]  # [batch, 16]
+
+    Args:
+        tables: The tables.
+        features: The name of the table that each feature reads; by default, each table has one
+            feature of its own name. A batch may order them otherwise, and hold others too.
+
+    The other arguments are those of `BatchedEmbedding`.
+    """
+
+    operator: BatchedEmbedding | QuantizedEmbedding
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        features: Mapping[str, str] | None = None,
+        *,
+        index_dtype: torch.dtype = torch.int64,
+        offset_dtype: torch.dtype = torch.int64,
+        bad_ids: BadIds = "raise",
+        kernels: KernelChoice = "auto",
+    ) -> None:
+        super().__init__()
+        tables = tuple(tables)
+        numbers = {table.name: number for number, table in enumerate(tables)}
+        features = {name: name for name in numbers} if features is None else features
+        for feature, table in features.items():
+            if table not in numbers:
+                raise ValueError(
+                    f"Feature {feature!r} reads an unknown table, {table!r}. "
+                    + suggest(str(table), numbers)
+                )
+        self.features = tuple(features)
+        self.operator = BatchedEmbedding(
+            tables,
+            [numbers[table] for table in features.values()],
+            index_dtype=index_dtype,
+            offset_dtype=offset_dtype,
+            bad_ids=bad_ids,
+            kernels=kernels,
+        )
+        self.operator._features = replace(self.operator._features, names=self.features)
+
+    @classmethod
+    def from_modules(
+        cls,
+        modules: Mapping[str, TorchEmbedding],
+        features: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Copy `nn.EmbeddingBag` or `nn.Embedding` modules, given by table name."""
+        collection = cls(tables_like(modules), features, **options)
+        copy_weights(modules, collection.operator)
+        return collection
+
+    def weight(self, name: str) -> torch.Tensor:
+        """The operator's `weight`."""
+        return self.operator.weight(name)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.operator.zero_grad(set_to_none)
+
+    def forward(self, batch: Any) -> dict[str, torch.Tensor]:
+        """Each feature's `[bags, dim]` tensor, or `[ids, dim]` if its table is unpooled."""
+        own = self._own_features(batch)
+        parts = self.operator.per_feature(
+            own.indices, own.offsets, own.weights, batch_sizes=own.batch_sizes
+        )
+        outputs = dict(zip(self.features, parts, strict=True))
+        if (inverse := _inverse_indices(batch)) is None:
+            return outputs
+        self._require_pooled("A batch with inverse_indices")
+        return {name: output[inverse[name]] for name, output in outputs.items()}
+
+    def pooled(self, batch: Any) -> torch.Tensor:
+        """All features side by side, `[batch, sum of feature dims]`, with no copy to join them."""
+        self._require_pooled("pooled()")
+        if _inverse_indices(batch) is not None:
+            return torch.cat(list(self(batch).values()), dim=1)
+        own = self._own_features(batch)
+        if own.batch_sizes is not None and len(set(own.batch_sizes)) > 1:
+            raise ValueError(
+                f"pooled() needs one batch size, got {list(own.batch_sizes)}. "
+                "Call the collection itself to get a tensor per feature."
+            )
+        output: torch.Tensor = self.operator(own.indices, own.offsets, own.weights)
+        return output
+
+    def _require_pooled(self, what: str) -> None:
+        if not self.operator._features.pooled:
+            raise ValueError(f"{what} needs every table to have sum or mean pooling.")
+
+    def _own_features(self, batch: Any) -> SparseBatch:
+        if isinstance(batch, SparseBatch):
+            return batch.select(self.features)
+        if hasattr(batch, "stride_per_key"):
+            return SparseBatch._from_keyed_jagged(batch).select(self.features)
+        raise TypeError(
+            f"Expected a SparseBatch or a KeyedJaggedTensor, got {type(batch).__name__}. "
+            "SparseBatch.from_lists builds one from a dictionary."
+        )
+
+
+def _inverse_indices(batch: Any) -> dict[str, torch.Tensor] | None:
+    """For a deduplicated `KeyedJaggedTensor`: which of a feature's bags each sample uses."""
+    inverse = batch.inverse_indices_or_none() if hasattr(batch, "inverse_indices_or_none") else None
+    return None if inverse is None else dict(zip(*inverse, strict=True))

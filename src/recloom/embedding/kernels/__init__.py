@@ -1,0 +1,19 @@
+"""The implementations of lookup and update, behind the `Kernels` interface."""
+
+from typing import Literal
+
+import torch
+
+from recloom.embedding.kernels import reference
+from recloom.embedding.kernels.interface import Kernels
+
+KernelChoice = Literal["auto", "reference"]
+
+
+def select(choice: KernelChoice, device: torch.device) -> Kernels:
+    if choice == "reference" or device.type != "cpu":
+        return reference
+    # Imported here so that declaring or loading a model does not wait for Numba.
+    from recloom.embedding.kernels.cpu import backend
+
+    return backend

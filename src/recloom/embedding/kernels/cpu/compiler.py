@@ -1,0 +1,124 @@
+"""Turning drivers and routines into machine code, and keeping it on disk."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+
+from recloom._files import atomic
+from recloom.embedding import layout
+
+_DIGEST_BYTES = 32
+_lock = threading.RLock()
+
+
+def driver(function: Callable[[Any], None]) -> Callable[[], Any]:
+    """Decorate a Numba function of one address. Calling the result compiles it, once."""
+
+    @functools.cache
+    def compiled() -> Any:
+        # Numba names its cache entry after the function, and notices changes only in the
+        # function's own file; the digest covers the helpers and records in other files.
+        function.__qualname__ = f"{function.__name__}_{_source_digest()}"
+        build = functools.partial(numba.cfunc, "void(voidptr)", error_model="numpy")
+        try:
+            return build(cache=True)(function)
+        except Exception:  # no writable folder, or a damaged entry; a true fault recurs below
+            return build(cache=False)(function)
+
+    return compiled
+
+
+@functools.cache
+def _source_digest() -> str:
+    digest = hashlib.sha256()
+    for path in [Path(layout.__file__), *sorted(Path(__file__).parent.glob("*.py"))]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@functools.cache
+def _cpu() -> tuple[str, str]:
+    """The processor's name and features, with Numba's overrides so that both levels agree."""
+    if numba.config.CPU_NAME is not None:
+        return numba.config.CPU_NAME, numba.config.CPU_FEATURES or ""
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # not every platform reports them
+        features = ""
+    return llvm.get_host_cpu_name(), features
+
+
+def has_wide_registers() -> bool:
+    return "+avx512f" in _cpu()[1]
+
+
+def converts_float16() -> bool:
+    return platform.machine().lower() not in ("x86_64", "amd64") or "+f16c" in _cpu()[1]
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name, features = _cpu()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(cpu=name, features=features, opt=3, jit=True)
+
+
+def _cache_folder() -> Path:
+    if numba.config.CACHE_DIR:
+        return Path(numba.config.CACHE_DIR) / "recloom"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "recloom" / "kernels"
+
+
+def _compile(source: str) -> bytes:
+    machine = _machine()
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The vectors are explicit, and unrolling only slows the short loops over a bag.
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+def _object_code(source: str) -> bytes:
+    # The key is the code itself, so an entry cannot be stale.
+    key = hashlib.sha256(repr((source, _cpu(), llvmlite.__version__)).encode()).hexdigest()
+    # The cache is optional: any trouble with it only means compiling again.
+    with contextlib.suppress(OSError, RuntimeError):
+        stored = (_cache_folder() / key).read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    code = _compile(source)
+    with contextlib.suppress(OSError, RuntimeError):
+        _cache_folder().mkdir(parents=True, exist_ok=True)
+        with atomic(_cache_folder() / key) as scratch:
+            scratch.write_bytes(hashlib.sha256(code).digest() + code)
+    return code
+
+
+_engines: dict[str, Any] = {}
+
+
+def routine_address(source: str) -> int:
+    """The address of the function `routine` in this LLVM module. It stays valid until exit."""
+    with _lock:
+        if source not in _engines:
+            empty = llvm.parse_assembly("", llvm.create_context())
+            engine = llvm.create_mcjit_compiler(empty, _machine())
+            engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code(source)))
+            engine.finalize_object()
+            _engines[source] = engine
+        return int(_engines[source].get_function_address("routine"))

@@ -1,0 +1,218 @@
+"""A thin layer over llvmlite, so that routines read as arithmetic and loops.
+
+Addresses are plain 64-bit integers. Integers are unsigned. A scalar that meets a vector is
+broadcast, and a Python number takes the type of the other operand.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
+_POINTER = ir.PointerType()
+_CACHE_LINE = 64
+
+Type = Any
+
+
+def vector(element: Type, width: int | None) -> Type:
+    return element if width is None else ir.VectorType(element, width)
+
+
+def _arithmetic(integer: str, floating: str = "", swap: bool = False) -> Callable[..., "Value"]:
+    def method(self: "Value", other: "Value | float") -> "Value":
+        if not isinstance(other, Value | int | float):
+            return NotImplemented  # type: ignore[no-any-return]
+        left, right = self.unify(other)[:: -1 if swap else 1]
+        builder = self.function.builder
+        if self.element == F32:
+            # `contract` allows fused multiply-add; nothing may be reordered.
+            return self.wrap(getattr(builder, floating)(left, right, flags=["contract"]))
+        return self.wrap(getattr(builder, integer)(left, right))
+
+    return method
+
+
+class Value:
+    """A scalar or vector in the function being built."""
+
+    def __init__(self, function: "Function", raw: Any) -> None:
+        self.function, self.raw = function, raw
+        is_vector = isinstance(raw.type, ir.VectorType)
+        self.width: int | None = raw.type.count if is_vector else None
+        self.element: Type = raw.type.element if is_vector else raw.type
+
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
+    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
+    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+
+    def __neg__(self) -> "Value":
+        return self * -1
+
+    def __gt__(self, other: "Value | float") -> "Value":
+        return self.compare(">", other)
+
+    def __lt__(self, other: "Value | float") -> "Value":
+        return self.compare("<", other)
+
+    def __bool__(self) -> bool:
+        raise TypeError("This value is not known until the kernel runs; use where() to choose.")
+
+    def wrap(self, raw: Any) -> "Value":
+        return Value(self.function, raw)
+
+    def unify(self, other: "Value | float") -> tuple[Any, Any]:
+        if not isinstance(other, Value):
+            other = self.function.constant(self.element, other)
+        width = self.width or other.width
+        return self.broadcast(width).raw, other.broadcast(width).raw
+
+    def broadcast(self, width: int | None) -> "Value":
+        if width is None or self.width is not None:
+            return self
+        builder, empty = self.function.builder, vector(self.element, width)(None)
+        first = builder.insert_element(empty, self.raw, I32(0))
+        return self.wrap(builder.shuffle_vector(first, empty, vector(I32, width)([0] * width)))
+
+    def compare(self, operator: str, other: "Value | float") -> "Value":
+        builder = self.function.builder
+        compare = builder.fcmp_ordered if self.element == F32 else builder.icmp_unsigned
+        return self.wrap(compare(operator, *self.unify(other)))
+
+    def select(self, chosen: "Value | float", otherwise: "Value | float") -> "Value":
+        if not isinstance(chosen, Value):
+            element = otherwise.element if isinstance(otherwise, Value) else F32
+            chosen = self.function.constant(element, chosen)
+        options = chosen.broadcast(self.width).unify(otherwise)
+        return self.wrap(self.function.builder.select(self.raw, *options))
+
+    def clamp(self, min: "Value | float | None" = None, max: "Value | float | None" = None) -> "Value":
+        """As in PyTorch, NaN passes through."""
+        value = self if min is None else (self < min).select(min, self)
+        return value if max is None else (value > max).select(max, value)
+
+    def convert(self, instruction: str, element: Type) -> "Value":
+        """Apply an LLVM cast, such as `zext` or `fpext`, to each lane."""
+        cast = getattr(self.function.builder, instruction)
+        return self.wrap(cast(self.raw, vector(element, self.width)))
+
+    def reinterpret(self, type: Type) -> "Value":
+        return self.wrap(self.function.builder.bitcast(self.raw, type))
+
+    def lanes(self, begin: int, end: int) -> "Value":
+        mask = vector(I32, end - begin)(list(range(begin, end)))
+        return self.wrap(self.function.builder.shuffle_vector(self.raw, self.raw, mask))
+
+    def sqrt(self) -> "Value":
+        suffix = "f32" if self.width is None else f"v{self.width}f32"
+        return self.wrap(self.function.intrinsic(f"llvm.sqrt.{suffix}", self.raw.type, self.raw))
+
+    def fold(self, width: int) -> "Value":
+        """Add the halves of a power-of-two vector until `width` lanes remain."""
+        value = self
+        while value.width is not None and value.width > width:
+            value = value.lanes(0, value.width // 2) + value.lanes(value.width // 2, value.width)
+        return value
+
+    def sum(self) -> "Value":
+        return self.fold(1).reinterpret(self.element)
+
+    def load(self, element: Type, width: int | None = None) -> "Value":
+        builder = self.function.builder
+        pointer = builder.inttoptr(self.raw, _POINTER)
+        return self.wrap(builder.load(pointer, typ=vector(element, width), align=1))
+
+    def store(self, value: "Value") -> None:
+        builder = self.function.builder
+        builder.store(value.raw, builder.inttoptr(self.raw, _POINTER), align=1)
+
+    def index(self, position: "Value | int") -> "Value":
+        """The entry of the 32-bit integer array at this address, widened."""
+        return (self + position * 4).load(I32).convert("zext", I64)
+
+    def field(self, record: np.dtype[Any], name: str) -> "Value":
+        assert record.fields is not None
+        return (self + record.fields[name][1]).load(I64)
+
+    def prefetch(self, size: int) -> None:
+        """Start fetching `size` bytes, one of a series of that size. Any address is harmless."""
+        steps = list(range(0, size, _CACHE_LINE))
+        if size % _CACHE_LINE and _CACHE_LINE % size:
+            steps.append(size - 1)  # such blocks can straddle one more line
+        for step in steps:
+            pointer = self.function.builder.inttoptr((self + step).raw, _POINTER)
+            read, keep_in_all_levels, data = I32(0), I32(3), I32(1)
+            self.function.intrinsic(
+                "llvm.prefetch.p0", ir.VoidType(), pointer, read, keep_in_all_levels, data
+            )
+
+
+class Variable:
+    """A value that changes in a loop. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._initial = initial
+        with initial.function.builder.goto_entry_block():
+            self._slot = initial.function.builder.alloca(initial.raw.type)
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._initial.wrap(self._initial.function.builder.load(self._slot))
+
+    def set(self, value: Value) -> None:
+        self._initial.function.builder.store(value.raw, self._slot)
+
+    def add(self, value: Value | float) -> None:
+        self.set(self.get() + value)
+
+
+class Function:
+    """A routine under construction: a void function of 64-bit integers."""
+
+    def __init__(self, arguments: int) -> None:
+        self._module = ir.Module()
+        signature = ir.FunctionType(ir.VoidType(), [I64] * arguments)
+        function = ir.Function(self._module, signature, "routine")
+        function.attributes.add("nounwind")
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        body = function.append_basic_block()
+        self.builder.branch(body)
+        self.builder.position_at_end(body)
+        self.arguments = [Value(self, argument) for argument in function.args]
+
+    def constant(self, element: Type, value: float, width: int | None = None) -> Value:
+        return Value(self, element(float(value) if element == F32 else value)).broadcast(width)
+
+    def intrinsic(self, name: str, result: Type, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = self._module.globals.get(name) or ir.Function(self._module, signature, name)
+        return self.builder.call(function, arguments)
+
+    @contextmanager
+    def loop(self, begin: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
+        counter = Variable(begin if isinstance(begin, Value) else self.constant(I64, begin))
+        test, body, after = (self.builder.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch((counter.get() < end).raw, body, after)
+        self.builder.position_at_end(body)
+        yield counter.get()
+        counter.add(step)
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.builder.if_then(condition.raw):
+            yield
+
+    def finish(self) -> str:
+        self.builder.ret_void()
+        return str(self._module)

@@ -1,0 +1,81 @@
+"""The drivers that check a call's input and walk its bags."""
+
+from typing import Any
+
+import numpy as np
+
+from recloom.embedding.kernels.cpu.compiler import driver
+from recloom.embedding.kernels.cpu.intrinsics import call, fetch_add, helper, pointer, record
+from recloom.embedding.kernels.cpu.records import CALL, CHECK
+from recloom.embedding.kernels.interface import SKIPPED
+from recloom.embedding.layout import FEATURE
+
+
+@helper
+def _copy_below(job: Any, begin: int, end: int, limit: int) -> int:
+    """Copy entries as 32 bits. Those outside [0, limit) become SKIPPED, and are counted."""
+    target = pointer(job.target, np.int32)
+    bad = 0
+    # One loop for each width, so that both vectorise.
+    if job.itemsize == 4:
+        narrow = pointer(job.source, np.int32)
+        for position in range(begin, end):
+            value = narrow[position]
+            good = np.uint64(np.int64(value)) < np.uint64(limit)
+            target[position] = value if good else SKIPPED
+            bad += not good
+    else:
+        wide = pointer(job.source, np.int64)
+        for position in range(begin, end):
+            value = wide[position]
+            good = np.uint64(value) < np.uint64(limit)
+            target[position] = value if good else SKIPPED
+            bad += not good
+    return bad
+
+
+@helper
+def _piece(begin: int, end: int, task: int, pieces: int) -> tuple[int, int]:
+    piece, size = task % pieces, end - begin
+    return begin + size * piece // pieces, begin + size * (piece + 1) // pieces
+
+
+@driver
+def check_offsets(address: Any) -> None:
+    """For one thread. It judges the copy, which no other thread can change under it."""
+    job = record(address, CHECK, 0)
+    bad = _copy_below(job, 0, job.count, job.ids + 1)
+    copy = pointer(job.target, np.int32)
+    for position in range(job.count - 1):
+        bad |= copy[position + 1] < copy[position]
+    job.bad = bad | (copy[0] != 0) | (copy[job.count - 1] != job.ids)
+
+
+@driver
+def check_ids(address: Any) -> None:
+    job = record(address, CHECK, 0)
+    offsets = pointer(job.offsets, np.int32)
+    while True:
+        task = fetch_add(job, "next_task", 1)
+        if task >= job.feature_count * job.pieces:
+            break
+        feature = record(job.features, FEATURE, task // job.pieces)
+        begin, end = offsets[feature.first_bag], offsets[feature.first_bag + feature.bags]
+        begin, end = _piece(np.int64(begin), np.int64(end), task, job.pieces)
+        bad = _copy_below(job, begin, end, feature.rows)
+        if bad:
+            fetch_add(job, "bad", bad)
+
+
+@driver
+def walk_outputs(address: Any) -> None:
+    """Hand each feature's output rows, a piece at a time, to its table's routine."""
+    job = record(address, CALL, 0)
+    routines, tables = pointer(job.routines, np.int64), pointer(job.tables, np.int64)
+    while True:
+        task = fetch_add(job, "next_task", 1)
+        if task >= job.feature_count * job.pieces:
+            break
+        feature = record(job.features, FEATURE, task // job.pieces)
+        first, last = _piece(np.int64(0), feature.outputs, task, job.pieces)
+        call(routines[feature.table], (job, feature, tables[feature.table], first, last))

@@ -1,0 +1,142 @@
+"""Where each feature's bags lie in the input, and its rows in the output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from recloom.embedding.table import Table
+
+Records = NDArray[Any]
+
+
+def record_type(*fields: str) -> np.dtype[Any]:
+    """A struct of 64-bit integers that Python and the kernels both read by field name."""
+    return np.dtype([(field, np.int64) for field in fields], align=True)
+
+
+FEATURE = record_type(
+    "table",
+    "rows",
+    "dim",
+    "sequence",  # 1 if each id gets an output row of its own
+    "first_bag",
+    "bags",
+    "outputs",  # output rows: the bags or, for a sequence, the ids
+    "start",  # the element of the output where the first of them begins
+    "stride",  # elements from one of them to the next
+    "block",  # `start` in a buffer where each feature's rows are contiguous
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """An operator's tables and the features that read them. Hashed by identity, as a cache key."""
+
+    tables: tuple[Table, ...]
+    table_map: tuple[int, ...]
+    names: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.tables or not all(isinstance(table, Table) for table in self.tables):
+            raise ValueError("Pass a non-empty list of Table objects.")
+        seen: set[str] = set()
+        for table in self.tables:
+            if table.name in seen:
+                raise ValueError(f"Two tables are named {table.name!r}; give each its own name.")
+            seen.add(table.name)
+        for feature, index in enumerate(self.table_map):
+            if not isinstance(index, Integral) or not 0 <= index < len(self.tables):
+                raise ValueError(
+                    f"feature_table_map[{feature}] is {index!r}, but the tables are numbered "
+                    f"0 to {len(self.tables) - 1}."
+                )
+        if unused := set(range(len(self.tables))) - set(self.table_map):
+            raise ValueError(
+                f"No feature reads table {self.tables[min(unused)].name!r}. "
+                "Map a feature to it, or remove it."
+            )
+
+    def __len__(self) -> int:
+        return len(self.table_map)
+
+    def table(self, feature: int) -> Table:
+        return self.tables[self.table_map[feature]]
+
+    def describe(self, feature: int) -> str:
+        name = feature if self.names is None else self.names[feature]
+        return f"feature {name!r} (table {self.table(feature).name!r})"
+
+    @cached_property
+    def pooled(self) -> bool:
+        return all(table.pooling != "none" for table in self.tables)
+
+    @cached_property
+    def mean_dim(self) -> int:
+        return int(self._template["dim"].mean())
+
+    @cached_property
+    def _template(self) -> Records:
+        records = np.zeros(len(self), FEATURE)
+        tables = [self.table(feature) for feature in range(len(self))]
+        records["table"] = self.table_map
+        records["rows"] = [table.rows for table in tables]
+        records["dim"] = [table.dim for table in tables]
+        records["sequence"] = [table.pooling == "none" for table in tables]
+        return records
+
+    def bags(self, batch_sizes: Sequence[int] | int) -> Records:
+        """FEATURE records with the input side filled in."""
+        records = self._template.copy()
+        records["bags"] = batch_sizes
+        records["first_bag"] = _starts(records["bags"])
+        return records
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """The FEATURE records and the output shape of one call."""
+
+    features: Features
+    records: Records
+    shape: tuple[int, ...]
+
+    @classmethod
+    def side_by_side(cls, features: Features, batch_size: int) -> "Layout":
+        """Pooled features as the columns of one `[batch, sum of dims]` matrix."""
+        records = features.bags(batch_size)
+        width = int(records["dim"].sum())
+        records["outputs"] = batch_size
+        records["start"] = _starts(records["dim"])
+        records["stride"] = width
+        records["block"] = records["start"] * batch_size
+        return cls(features, records, (batch_size, width))
+
+    @classmethod
+    def stacked(cls, features: Features, records: Records, offsets: torch.Tensor) -> "Layout":
+        """One feature's rows after another's. `offsets` must have been checked."""
+        bounds = offsets[np.append(records["first_bag"], len(offsets) - 1)].cpu().numpy()
+        records["outputs"] = np.where(records["sequence"], np.diff(bounds), records["bags"])
+        sizes = records["outputs"] * records["dim"]
+        records["start"] = records["block"] = _starts(sizes)
+        records["stride"] = records["dim"]
+        if records["sequence"].all() and (records["dim"] == records["dim"][0]).all():
+            return cls(features, records, (int(bounds[-1]), int(records["dim"][0])))
+        return cls(features, records, (int(sizes.sum()),))
+
+    def split(self, output: torch.Tensor) -> list[torch.Tensor]:
+        """Each feature's `[rows, dim]` view of the output."""
+        dims, outputs = self.records["dim"].tolist(), self.records["outputs"].tolist()
+        if self.features.pooled and len(self.shape) == 2:
+            return list(output.split(dims, dim=1))
+        blocks = output.flatten().split([n * dim for n, dim in zip(outputs, dims, strict=True)])
+        return [block.view(n, dim) for block, n, dim in zip(blocks, outputs, dims, strict=True)]
+
+
+def _starts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.cumsum(sizes) - sizes

@@ -1,0 +1,1 @@
+"""The sparse optimizers. Each is a row rule and its settings."""

@@ -1,0 +1,95 @@
+"""Rowwise int8 and int4 tables for inference."""
+
+import copy
+import dataclasses
+from typing import overload
+
+import torch
+from torch import nn
+
+from recloom.embedding import storage
+from recloom.embedding.base import Operator
+from recloom.embedding.batched import BatchedEmbedding, operators_in
+from recloom.embedding.kernels import reference
+from recloom.embedding.kernels.interface import Kernels, Lookups, quantized_row_bytes
+from recloom.embedding.table import Table
+
+
+class QuantizedEmbedding(Operator):
+    """A frozen copy of a `BatchedEmbedding` at 8 or 4 bits a value, called in the same way."""
+
+    _stored_dtypes = (torch.uint8,)
+
+    def __init__(self, source: BatchedEmbedding, bits: int = 8) -> None:
+        if bits not in (4, 8) or not isinstance(bits, int):
+            raise ValueError(f"bits must be 8 or 4, got {bits!r}.")
+        in_memory = tuple(dataclasses.replace(table, path=None) for table in source.tables)
+        features = dataclasses.replace(source._features, tables=in_memory)
+        super().__init__(
+            features, source.index_dtype, source.offset_dtype, source.bad_ids, source.kernels
+        )
+        self._bits = bits
+        self._output_dtype = source._output_dtype
+        for table in in_memory:
+            self._add_table(table, _encode(table, source.weight(table.name).detach(), bits))
+
+    @property
+    def bits(self) -> int:
+        return self._bits
+
+    def weight(self, name: str) -> torch.Tensor:
+        """A float32 copy of the values that a table stands for."""
+        module = self._table_module(name)
+        return reference.decode(module.weight, self._bits, module.table.dim)
+
+    def _look_up(
+        self,
+        kernels: Kernels,
+        lookups: Lookups,
+        tables: list[torch.Tensor],
+        per_sample_weights: torch.Tensor | None,
+    ) -> torch.Tensor:
+        wants_gradient = per_sample_weights is not None and per_sample_weights.requires_grad
+        if wants_gradient and torch.is_grad_enabled():
+            raise RuntimeError(
+                "Quantized tables give per_sample_weights no gradient. Call under torch.no_grad()."
+            )
+        return kernels.forward(lookups, tables, (self._bits,) * len(tables))
+
+
+@overload
+def quantize(module: BatchedEmbedding, bits: int = 8) -> QuantizedEmbedding: ...
+@overload
+def quantize(module: nn.Module, bits: int = 8) -> nn.Module: ...
+def quantize(module: nn.Module, bits: int = 8) -> nn.Module:
+    """A copy of `module` in which every `BatchedEmbedding` is a `QuantizedEmbedding`."""
+    operators = operators_in(module)
+    if not operators:
+        raise ValueError(f"{type(module).__name__} holds no BatchedEmbedding to quantize.")
+    # deepcopy takes what is in its memo as already copied, so the float tables never are.
+    return copy.deepcopy(module, {id(op): QuantizedEmbedding(op, bits) for op in operators})
+
+
+def _encode(table: Table, weight: torch.Tensor, bits: int) -> torch.Tensor:
+    shape = (table.rows, quantized_row_bytes(table.dim, bits))
+    result = storage.allocate(shape, torch.uint8, weight.device)
+    top = 2**bits - 1
+    blocks = (storage.row_blocks(tensor, table.dim) for tensor in (weight, result))
+    for source, target in zip(*blocks, strict=True):
+        values = source.float()
+        # The codes are chosen for the rounded bias and scale, which are what decoding will use.
+        bias = values.amin(1, keepdim=True).half()
+        scale = ((values.amax(1, keepdim=True) - bias.float()) / top).half()
+        header = torch.cat([scale, bias], dim=1)
+        if not header.isfinite().all():
+            raise ValueError(
+                f"Table {table.name!r} holds NaN, infinity or values beyond float16's range, "
+                "which a quantized row cannot store. Check whether training diverged."
+            )
+        steps = (values - bias.float()) / torch.where(scale == 0, 1, scale.float())
+        codes = steps.round().clamp(0, top).to(torch.uint8)
+        if bits == 4:
+            codes = nn.functional.pad(codes, (0, table.dim % 2))
+            codes = codes[:, 0::2] | (codes[:, 1::2] << 4)
+        target.copy_(torch.cat([header.view(torch.uint8), codes], dim=1))
+    return result

@@ -1,0 +1,145 @@
+"""The memory behind tables and optimizer state: RAM on huge pages, or a mapped file."""
+
+import ctypes
+import json
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+
+from recloom._files import atomic
+from recloom.embedding.table import Table
+
+# A table file is a safetensors file with one tensor. The padded header puts rows on a page edge.
+_HEADER_BYTES = 4096
+_FORMAT = 1
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_HUGE_PAGE = 2 << 20
+_BLOCK_ELEMENTS = 1 << 22
+
+
+def allocate(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None = None
+) -> torch.Tensor:
+    """An uninitialised tensor meant for random access, where small pages would miss the TLB."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        # Only advice: a kernel that declines leaves ordinary pages.
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(tensor.data_ptr() + skip),
+            ctypes.c_size_t(tensor.nbytes - skip),
+            mmap.MADV_HUGEPAGE,
+        )
+    return tensor
+
+
+def row_blocks(weight: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
+    """Views that cover `weight`, each small enough to hold as float32 rows of `dim`."""
+    return weight.split(max(1, _BLOCK_ELEMENTS // dim))
+
+
+def create_weight(table: Table) -> torch.Tensor:
+    """The table's `[rows, dim]` tensor: freshly initialised, or its existing file."""
+    shape = (table.rows, table.dim)
+    scale = table.rows**-0.5 if table.init_scale is None else table.init_scale
+
+    def initialise(weight: torch.Tensor) -> torch.Tensor:
+        for block in row_blocks(weight, table.dim):
+            # Drawn in float32, so that one seed gives the same table in every dtype.
+            block.copy_(torch.empty_like(block, dtype=torch.float32).uniform_(-scale, scale))
+        return weight
+
+    if table.path is None:
+        weight = allocate(shape, table.dtype)
+        return initialise(weight) if scale else weight.zero_()
+    path = Path(table.path)
+    if not path.exists():
+        _create_file(path, table, initialise if scale else None)
+    with path.open("rb+") as file:
+        _check_file(file, table)
+        return _map(file, shape, table.dtype, _HEADER_BYTES, random_access=True)
+
+
+def create_state(table: Table, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """Zeroed float32 optimizer state; for a table in a file, in a nameless file beside it."""
+    if table.path is None:
+        return allocate(shape, torch.float32, device).zero_()
+    with tempfile.TemporaryFile(dir=Path(table.path).parent) as file:
+        _reserve(file, math.prod(shape) * 4, table)
+        return _map(file, shape, torch.float32, 0, random_access=True)
+
+
+def _data_bytes(table: Table) -> int:
+    return table.rows * table.dim * table.dtype.itemsize
+
+
+def _entry(table: Table) -> dict[str, object]:
+    return {
+        "dtype": _DTYPE_NAMES[table.dtype],
+        "shape": [table.rows, table.dim],
+        "data_offsets": [0, _data_bytes(table)],
+    }
+
+
+def _create_file(
+    path: Path, table: Table, initialise: Callable[[torch.Tensor], object] | None
+) -> None:
+    header = {"__metadata__": {"recloom_table": str(_FORMAT)}, "weight": _entry(table)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as scratch, scratch.open("wb+") as file:
+        file.write((_HEADER_BYTES - 8).to_bytes(8, "little"))
+        file.write(json.dumps(header).encode().ljust(_HEADER_BYTES - 8))
+        file.flush()
+        _reserve(file, _HEADER_BYTES + _data_bytes(table), table)
+        if initialise is not None:
+            shape = (table.rows, table.dim)
+            initialise(_map(file, shape, table.dtype, _HEADER_BYTES, random_access=False))
+
+
+def _check_file(file: BinaryIO, table: Table) -> None:
+    where = f"Table {table.name!r}: {file.name}"
+    try:
+        header = json.loads(file.read(_HEADER_BYTES)[8:])
+        version = int(header["__metadata__"]["recloom_table"])
+        stored = {key: header["weight"][key] for key in _entry(table)}
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{where} is not a Recloom table file. Choose another path.") from None
+    if version > _FORMAT:
+        raise ValueError(f"{where} has table format {version}. Upgrade Recloom to open it.")
+    if stored != _entry(table):
+        raise ValueError(
+            f"{where} holds {stored['shape']} {stored['dtype']}, not [{table.rows}, {table.dim}] "
+            f"{_DTYPE_NAMES[table.dtype]}. Declare the table as it is stored, or use another path."
+        )
+    if os.fstat(file.fileno()).st_size != _HEADER_BYTES + _data_bytes(table):
+        raise ValueError(f"{where} is not the size that its header gives. Restore or delete it.")
+
+
+def _reserve(file: BinaryIO, size: int, table: Table) -> None:
+    # A sparse file would turn a full disk into SIGBUS in the middle of an update.
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)
+        else:
+            file.truncate(size)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Table {table.name!r}: cannot reserve {size:,} bytes beside {table.path} "
+            f"({error.strerror}). Free some space or choose another path.",
+        ) from None
+
+
+def _map(
+    file: BinaryIO, shape: tuple[int, ...], dtype: torch.dtype, offset: int, *, random_access: bool
+) -> torch.Tensor:
+    mapping = mmap.mmap(file.fileno(), 0)
+    if random_access and hasattr(mmap, "MADV_RANDOM"):
+        mapping.madvise(mmap.MADV_RANDOM)  # read-ahead would fetch rows that nobody asked for
+    return torch.frombuffer(mapping, dtype=dtype, offset=offset).view(shape)
