@@ -1,6 +1,6 @@
 """What the trainable and the quantized operator share: the call, and its checks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, get_args
 
 import torch
@@ -8,7 +8,7 @@ from torch import nn
 
 from recloom.embedding import inputs
 from recloom.embedding.kernels import KernelChoice, select
-from recloom.embedding.kernels.interface import Kernels, Lookups
+from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.layout import Features, Layout
 from recloom.embedding.table import Table
 from recloom.errors import suggest
@@ -37,7 +37,7 @@ class TableModule(nn.Module):
 class Operator(nn.Module):
     """Looks up many features in many tables in one call."""
 
-    _stored_dtypes: tuple[torch.dtype, ...]
+    _formats: Mapping[torch.dtype, Format]  # the dtypes that a table may have, and their meaning
 
     def __init__(
         self,
@@ -58,6 +58,7 @@ class Operator(nn.Module):
         self.skipped_ids = 0
         self._features = features
         self._output_dtype = torch.float32
+        self._checked: tuple[list[int], Tables] | None = None
         for table in features.tables:
             if table.rows - 1 > torch.iinfo(index_dtype).max:
                 raise ValueError(
@@ -133,8 +134,8 @@ class Operator(nn.Module):
         weights: torch.Tensor | None,
         batch_sizes: Sequence[int] | None,
     ) -> tuple[torch.Tensor, Layout]:
-        tables = self._checked_weights()
-        device = tables[0].device
+        tables = self._checked_tables()
+        device = tables.weights[0].device
         kernels = select(self.kernels, device)
         lookups = inputs.check_call(
             kernels, self._features, device, indices, offsets, weights, batch_sizes
@@ -144,40 +145,51 @@ class Operator(nn.Module):
                 raise inputs.bad_id_error(lookups, indices)
             self.skipped_ids += lookups.skipped
         output = self._look_up(kernels, lookups, tables, weights)
-        return output.to(self._output_dtype), lookups.layout
+        if self._output_dtype != torch.float32:
+            output = output.to(self._output_dtype)
+        return output, lookups.layout
 
     def _look_up(
         self,
         kernels: Kernels,
         lookups: Lookups,
-        tables: list[torch.Tensor],
+        tables: Tables,
         per_sample_weights: torch.Tensor | None,
     ) -> torch.Tensor:
         raise NotImplementedError
 
-    def _checked_weights(self) -> list[torch.Tensor]:
+    def _weights(self) -> list[torch.Tensor]:
+        modules: Any = self._modules.values()
+        # `module.weight` would go through nn.Module.__getattr__, at ten times the cost.
+        return [(module._parameters or module._buffers)["weight"] for module in modules]
+
+    def _checked_tables(self) -> Tables:
         """The live tables. Kernels get bare addresses, and anyone may have replaced a tensor."""
-        weights: list[torch.Tensor] = []
-        device = None
-        for table in self._features.tables:
-            module: Any = self._modules[table.name]
-            # `module.weight` would go through nn.Module.__getattr__, at ten times the cost.
-            weight = (module._parameters or module._buffers)["weight"]
-            device = device or weight.device
+        weights = self._weights()
+        addresses = list(map(torch.Tensor.data_ptr, weights))
+        if self._checked is not None and self._checked[0] == addresses:
+            return self._checked[1]
+        for table, weight in zip(self.tables, weights, strict=True):
+            shape, device = self._table_module(table.name).shape, weights[0].device
             if not (
-                weight.shape == module.shape
-                and weight.dtype in self._stored_dtypes
+                weight.shape == shape
+                and weight.dtype in self._formats
                 and weight.device == device
                 and weight.is_contiguous()
+                and weight.untyped_storage().nbytes() >= weight.nbytes
             ):
                 raise ValueError(
-                    f"Table {table.name!r} must be a contiguous {list(module.shape)} tensor on "
-                    f"{device} with a dtype in {self._stored_dtypes}, but has become "
-                    f"{list(weight.shape)} {weight.dtype} on {weight.device} with strides "
-                    f"{weight.stride()}. Change a table's values with copy_()."
+                    f"Table {table.name!r} must be a contiguous {list(shape)} tensor on {device} "
+                    f"with a dtype in {list(self._formats)}, but has become {list(weight.shape)} "
+                    f"{weight.dtype} on {weight.device} with strides {weight.stride()}."
                 )
-            weights.append(weight)
-        return weights
+        formats = [self._formats[weight.dtype] for weight in weights]
+        tables = Tables(self._features, [weight.detach() for weight in weights], formats)
+        self._checked = addresses, tables
+        return tables
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_checked": None}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Follow `.to()` and its kin: the output takes a dtype that the whole model is given."""
@@ -189,6 +201,7 @@ class Operator(nn.Module):
                         f"Table {table.name!r} lives in {table.path}, and moving or converting "
                         "it would part it from that file. Declare it without a path."
                     )
+        self._checked = None  # lets go of the old memory
         super()._apply(fn, recurse)
         self._output_dtype = fn(torch.empty(0, dtype=self._output_dtype, device="cpu")).dtype
         return self

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
@@ -9,9 +10,9 @@ from torch import nn
 
 from recloom.embedding import storage
 from recloom.embedding.base import BadIds, Operator
-from recloom.embedding.gradients import Lookup, PendingGradients
+from recloom.embedding.gradients import ANCHOR, Call, Lookup, PendingGradients
 from recloom.embedding.kernels import KernelChoice
-from recloom.embedding.kernels.interface import Kernels, Lookups
+from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.layout import Features
 from recloom.embedding.table import TABLE_DTYPES, Table
 from recloom.embedding.torch_modules import TorchEmbedding, copy_weights, tables_like
@@ -38,7 +39,7 @@ class BatchedEmbedding(Operator):
         kernels: `"reference"` runs plain PyTorch in place of the tuned kernels.
     """
 
-    _stored_dtypes = TABLE_DTYPES
+    _formats: Mapping[torch.dtype, Format] = MappingProxyType({d: d for d in TABLE_DTYPES})
 
     def __init__(
         self,
@@ -84,18 +85,14 @@ class BatchedEmbedding(Operator):
         self,
         kernels: Kernels,
         lookups: Lookups,
-        tables: list[torch.Tensor],
+        tables: Tables,
         per_sample_weights: torch.Tensor | None,
     ) -> torch.Tensor:
         if not torch.is_grad_enabled():
-            return kernels.forward(lookups, tables, tuple([table.dtype for table in tables]))
-        anchor = None
-        if any(table.requires_grad for table in tables):
-            # Not a leaf: autograd cannot be asked whether it will reach a leaf.
-            anchor = torch.empty(0, device=tables[0].device, requires_grad=True).view(0)
-        output: torch.Tensor = Lookup.apply(
-            anchor, per_sample_weights, kernels, lookups, tables, self._pending
-        )
+            return kernels.forward(lookups, tables)
+        trainable = frozenset([i for i, w in enumerate(self._weights()) if w.requires_grad])
+        call = Call(kernels, lookups, tables, self._pending, trainable)
+        output: torch.Tensor = Lookup.apply(ANCHOR if trainable else None, per_sample_weights, call)
         return output
 
 

@@ -3,17 +3,21 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection
+from ctypes import string_at
+from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from recloom.embedding.inputs import plain
-from recloom.embedding.kernels.interface import Gradient, Kernels, Lookups
+from recloom.embedding.kernels.interface import Gradient, Kernels, Lookups, Tables
 from recloom.embedding.layout import Features
 
 _PATIENCE = 100  # backward passes without a step, before a warning
+
+# Stands in the graph for all trainable tables, so that backward reaches them through one edge.
+with torch.inference_mode(False):
+    ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
 class PendingGradients:
@@ -23,8 +27,8 @@ class PendingGradients:
         self.lock = threading.RLock()
         # Each optimizer, and the tables that it trains.
         self.owners: weakref.WeakKeyDictionary[object, frozenset[int]] = weakref.WeakKeyDictionary()
-        # Each gradient, and the tables that have yet to use it.
-        self._waiting: list[tuple[Gradient, frozenset[int]]] = []
+        # Each gradient, the tables that have yet to use it, and its seal.
+        self._waiting: list[tuple[Gradient, frozenset[int], object]] = []
         self._passes_since_step = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -34,7 +38,7 @@ class PendingGradients:
         with self.lock:
             if orphans := tables.difference(*self.owners.values()):
                 raise _no_optimizer_error(gradient.lookups.layout.features, min(orphans))
-            self._waiting.append((gradient, tables))
+            self._waiting.append((gradient, tables, _seal(gradient.values)))
             self._passes_since_step += 1
             if max(self._passes_since_step, len(self._waiting)) == _PATIENCE:
                 name = gradient.lookups.layout.features.tables[min(self._waiting[0][1])].name
@@ -44,21 +48,24 @@ class PendingGradients:
                     stacklevel=1,
                 )
 
-    def waiting_for(self, tables: Collection[int]) -> list[tuple[list[Gradient], list[int]]]:
+    def waiting_for(self, tables: frozenset[int]) -> list[tuple[list[Gradient], frozenset[int]]]:
         """The tables that have gradients, grouped by which they have."""
-        if len(self._waiting) == 1:
-            gradient, waiting = self._waiting[0]
-            found = [table for table in tables if table in waiting]
-            return [([gradient], found)] if found else []
-        groups: dict[tuple[int, ...], list[int]] = {}
-        for table in tables:
-            key = tuple(i for i, (_, waiting) in enumerate(self._waiting) if table in waiting)
-            groups.setdefault(key, []).append(table)
-        return [([self._waiting[i][0] for i in key], found) for key, found in groups.items() if key]
+        groups: list[tuple[list[Gradient], frozenset[int]]] = [([], tables)]
+        for gradient, waiting, seal in self._waiting:
+            if not tables.isdisjoint(waiting) and _seal(gradient.values) != seal:
+                raise RuntimeError(
+                    "The gradient of an embedding's output was changed in place between backward "
+                    "and step, so no table was updated. Pass backward a clone of a buffer that "
+                    "you reuse, or call output.register_hook(torch.clone)."
+                )
+            having = [([*found, gradient], group & waiting) for found, group in groups]
+            lacking = [(found, group - waiting) for found, group in groups]
+            groups = [entry for entry in having + lacking if entry[1]]
+        return [entry for entry in groups if entry[0]]
 
     def clear(self, tables: Collection[int], *, applied: bool = False) -> None:
         with self.lock:
-            left = [(gradient, waiting.difference(tables)) for gradient, waiting in self._waiting]
+            left = [(g, waiting.difference(tables), seal) for g, waiting, seal in self._waiting]
             self._waiting = [entry for entry in left if entry[1]]
             if applied:
                 self._passes_since_step = 0
@@ -74,41 +81,69 @@ def _no_optimizer_error(features: Features, table: int) -> RuntimeError:
     )
 
 
-class Lookup(torch.autograd.Function):
-    """The lookup as autograd sees it.
+def _holdable(values: torch.Tensor) -> torch.Tensor:
+    """The output's gradient itself if a later change to it would be noticed, or else a copy.
 
-    The tables are not inputs, since they get no `.grad`. `anchor` stands in for them all, so that
-    backward is reached at the cost of one edge.
+    Always copying would add a sixth to a step with short bags.
     """
+    values = plain(values.detach() if values.layout == torch.strided else values.to_dense())
+    storage = values.untyped_storage()
+    # Memory that NumPy or another process shares is not resizable, or is marked as shared. A slice
+    # of a larger tensor shares its version counter with values that may rightly change.
+    private = storage.resizable() and not (values.is_cpu and storage.is_shared())
+    watchable = private and storage.nbytes() == values.nbytes and not values.is_inference()
+    return values if watchable else values.clone()
+
+
+def _seal(values: torch.Tensor) -> object:
+    """Changes when the values do. The ends catch a refill through `.data`, which has no version."""
+    size = min(values.nbytes, 256) if values.is_cpu else 0
+    start = values.data_ptr()
+    ends = (
+        size and start and (string_at(start, size), string_at(start + values.nbytes - size, size))
+    )
+    return values._version, start, ends
+
+
+class Call(NamedTuple):
+    kernels: Kernels
+    lookups: Lookups
+    tables: Tables
+    pending: PendingGradients
+    trainable: frozenset[int]
+
+
+class Lookup(torch.autograd.Function):
+    """The lookup as autograd sees it. The tables are not inputs, since they get no `.grad`."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        anchor: torch.Tensor | None,
-        per_sample_weights: torch.Tensor | None,
-        kernels: Kernels,
-        lookups: Lookups,
-        tables: Sequence[torch.Tensor],
-        pending: PendingGradients,
+        ctx: Any, anchor: torch.Tensor | None, per_sample_weights: torch.Tensor | None, call: Call
     ) -> torch.Tensor:
-        ctx.kernels, ctx.lookups, ctx.pending = kernels, lookups, pending
-        ctx.trainable = frozenset([i for i, table in enumerate(tables) if table.requires_grad])
-        if ctx.needs_input_grad[1]:
-            # Autograd then refuses a backward that comes after a step has changed these tables.
-            # Detached views keep today's memory, whatever later happens to the parameters.
-            ctx.save_for_backward(*[table.detach() for table in tables])
-        return kernels.forward(lookups, tables, tuple([table.dtype for table in tables]))
+        # As saved tensors, autograd frees the ids after backward even if the loss is kept, and
+        # refuses to give the weights a gradient from tables that a step has since changed.
+        lookups = call.lookups
+        tables = call.tables.weights if ctx.needs_input_grad[1] else ()
+        ctx.save_for_backward(lookups.rows, lookups.offsets, lookups.weights, *tables)
+        ctx.rest = call.kernels, lookups.layout, lookups.skipped, *call[2:]
+        return call.kernels.forward(call.lookups, call.tables)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, output_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradient = ctx.kernels.keep_gradient(ctx.lookups, plain(output_gradient.to_dense()))
+        kernels, layout, skipped, tables, pending, trainable = ctx.rest
+        rows, offsets, weights, *_ = ctx.saved_tensors
+        lookups = Lookups(layout, rows, offsets, weights, skipped)
+        gradient = Gradient(lookups, _holdable(output_gradient))
         weights_gradient = None
         if ctx.needs_input_grad[1]:
-            tables = [plain(table) for table in ctx.saved_tensors]
-            weights_gradient = ctx.kernels.weights_gradient(gradient, tables)
-        # torch.autograd.grad(loss, per_sample_weights) passes through here too, and must leave
-        # the tables' gradients alone.
-        if ctx.trainable and torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
-            ctx.pending.add(gradient, ctx.trainable)
-        return None, weights_gradient, None, None, None, None
+            if torch.is_grad_enabled():
+                raise RuntimeError(
+                    "per_sample_weights has no second derivative: drop create_graph."
+                )
+            weights_gradient = kernels.weights_gradient(gradient, tables)
+            # torch.autograd.grad(loss, per_sample_weights) must leave the tables' gradients alone.
+            if trainable and not torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
+                return None, weights_gradient, None
+        if trainable:
+            pending.add(gradient, trainable)
+        return None, weights_gradient, None

@@ -33,7 +33,7 @@ def check_vector(name: str, tensor: torch.Tensor, device: torch.device) -> None:
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, laid out in memory as the kernels expect."""
-    return tensor.resolve_neg().contiguous()
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
 def check_call(
@@ -62,15 +62,15 @@ def check_call(
         weights = plain(weights.detach().to(torch.float32, copy=True))
 
     sizes = check_batch_sizes(len(features), offsets.numel(), batch_sizes)
-    checked = kernels.check_offsets(plain(offsets), ids)
+    uniform = isinstance(sizes, int)
+    layout = (_side_by_side if uniform else Layout.side_by_side)(features, sizes)
+    checked = kernels.check(plain(indices), plain(offsets), layout)
     if checked is None:
-        raise _offsets_error(features, features.bags(sizes), offsets, ids)
-    if features.pooled and isinstance(sizes, int):
-        layout = _side_by_side(features, sizes)
-    else:
-        layout = Layout.stacked(features, features.bags(sizes), checked)
-    rows, skipped = kernels.check_ids(plain(indices), checked, layout)
-    return Lookups(layout, rows, checked, weights, skipped)
+        raise _offsets_error(features, layout.records, offsets, ids)
+    rows, own_offsets, skipped = checked
+    if not (uniform and features.pooled):
+        layout = layout.stacked(own_offsets)
+    return Lookups(layout, rows, own_offsets, weights, skipped)
 
 
 def check_batch_sizes(

@@ -25,12 +25,12 @@ FEATURE = record_type(
     "rows",
     "dim",
     "sequence",  # 1 if each id gets an output row of its own
+    "mean",
     "first_bag",
     "bags",
     "outputs",  # output rows: the bags or, for a sequence, the ids
     "start",  # the element of the output where the first of them begins
     "stride",  # elements from one of them to the next
-    "block",  # `start` in a buffer where each feature's rows are contiguous
 )
 
 
@@ -78,23 +78,18 @@ class Features:
 
     @cached_property
     def mean_dim(self) -> int:
-        return int(self._template["dim"].mean())
+        return int(self.template["dim"].mean())
 
     @cached_property
-    def _template(self) -> Records:
+    def template(self) -> Records:
+        """FEATURE records with the fields that no call changes."""
         records = np.zeros(len(self), FEATURE)
         tables = [self.table(feature) for feature in range(len(self))]
         records["table"] = self.table_map
         records["rows"] = [table.rows for table in tables]
         records["dim"] = [table.dim for table in tables]
         records["sequence"] = [table.pooling == "none" for table in tables]
-        return records
-
-    def bags(self, batch_sizes: Sequence[int] | int) -> Records:
-        """FEATURE records with the input side filled in."""
-        records = self._template.copy()
-        records["bags"] = batch_sizes
-        records["first_bag"] = _starts(records["bags"])
+        records["mean"] = [table.pooling == "mean" for table in tables]
         return records
 
 
@@ -107,27 +102,32 @@ class Layout:
     shape: tuple[int, ...]
 
     @classmethod
-    def side_by_side(cls, features: Features, batch_size: int) -> "Layout":
-        """Pooled features as the columns of one `[batch, sum of dims]` matrix."""
-        records = features.bags(batch_size)
+    def side_by_side(cls, features: Features, batch_sizes: Sequence[int] | int) -> "Layout":
+        """Features as the columns of one matrix. For pooled features of one batch size, this is
+        the layout; for others it gives the bags, and `stacked` the rest."""
+        records = features.template.copy()
+        records["outputs"] = records["bags"] = batch_sizes
+        records["first_bag"] = _starts(records["bags"])
         width = int(records["dim"].sum())
-        records["outputs"] = batch_size
         records["start"] = _starts(records["dim"])
         records["stride"] = width
-        records["block"] = records["start"] * batch_size
-        return cls(features, records, (batch_size, width))
+        return cls(features, records, (int(records["bags"][0]), width))
 
-    @classmethod
-    def stacked(cls, features: Features, records: Records, offsets: torch.Tensor) -> "Layout":
-        """One feature's rows after another's. `offsets` must have been checked."""
+    @cached_property
+    def address(self) -> int:
+        return int(self.records.ctypes.data)
+
+    def stacked(self, offsets: torch.Tensor) -> "Layout":
+        """The same bags, with one feature's rows after another's. `offsets` must be checked."""
+        features, records = self.features, self.records.copy()
         bounds = offsets[np.append(records["first_bag"], len(offsets) - 1)].cpu().numpy()
         records["outputs"] = np.where(records["sequence"], np.diff(bounds), records["bags"])
         sizes = records["outputs"] * records["dim"]
-        records["start"] = records["block"] = _starts(sizes)
+        records["start"] = _starts(sizes)
         records["stride"] = records["dim"]
         if records["sequence"].all() and (records["dim"] == records["dim"][0]).all():
-            return cls(features, records, (int(bounds[-1]), int(records["dim"][0])))
-        return cls(features, records, (int(sizes.sum()),))
+            return Layout(features, records, (int(bounds[-1]), int(records["dim"][0])))
+        return Layout(features, records, (int(sizes.sum()),))
 
     def split(self, output: torch.Tensor) -> list[torch.Tensor]:
         """Each feature's `[rows, dim]` view of the output."""

@@ -11,14 +11,12 @@ from recloom.embedding import storage
 from recloom.embedding.base import Operator
 from recloom.embedding.batched import BatchedEmbedding, operators_in
 from recloom.embedding.kernels import reference
-from recloom.embedding.kernels.interface import Kernels, Lookups, quantized_row_bytes
+from recloom.embedding.kernels.interface import Kernels, Lookups, Tables, quantized_row_bytes
 from recloom.embedding.table import Table
 
 
 class QuantizedEmbedding(Operator):
     """A frozen copy of a `BatchedEmbedding` at 8 or 4 bits a value, called in the same way."""
-
-    _stored_dtypes = (torch.uint8,)
 
     def __init__(self, source: BatchedEmbedding, bits: int = 8) -> None:
         if bits not in (4, 8) or not isinstance(bits, int):
@@ -29,6 +27,7 @@ class QuantizedEmbedding(Operator):
             features, source.index_dtype, source.offset_dtype, source.bad_ids, source.kernels
         )
         self._bits = bits
+        self._formats = {torch.uint8: bits}
         self._output_dtype = source._output_dtype
         for table in in_memory:
             self._add_table(table, _encode(table, source.weight(table.name).detach(), bits))
@@ -46,7 +45,7 @@ class QuantizedEmbedding(Operator):
         self,
         kernels: Kernels,
         lookups: Lookups,
-        tables: list[torch.Tensor],
+        tables: Tables,
         per_sample_weights: torch.Tensor | None,
     ) -> torch.Tensor:
         wants_gradient = per_sample_weights is not None and per_sample_weights.requires_grad
@@ -54,7 +53,7 @@ class QuantizedEmbedding(Operator):
             raise RuntimeError(
                 "Quantized tables give per_sample_weights no gradient. Call under torch.no_grad()."
             )
-        return kernels.forward(lookups, tables, (self._bits,) * len(tables))
+        return kernels.forward(lookups, tables)
 
 
 @overload

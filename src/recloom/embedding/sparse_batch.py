@@ -89,7 +89,9 @@ class SparseBatch:
             return torch.cat([values[bounds[place] : bounds[place + 1]] for place in chosen])
 
         lengths = self.offsets.diff()
-        lengths = torch.cat([lengths.new_zeros(1)] + [lengths[firsts[p] : firsts[p + 1]] for p in chosen])
+        lengths = torch.cat(
+            [lengths.new_zeros(1)] + [lengths[firsts[p] : firsts[p + 1]] for p in chosen]
+        )
         return SparseBatch(
             tuple(keys),
             gather(self.indices),

@@ -1,5 +1,6 @@
 """The implementations of lookup and update, behind the `Kernels` interface."""
 
+import functools
 from typing import Literal
 
 import torch
@@ -11,7 +12,12 @@ KernelChoice = Literal["auto", "reference"]
 
 
 def select(choice: KernelChoice, device: torch.device) -> Kernels:
-    if choice == "reference" or device.type != "cpu":
+    return reference if choice == "reference" else _tuned(device)
+
+
+@functools.cache
+def _tuned(device: torch.device) -> Kernels:
+    if device.type != "cpu":
         return reference
     # Imported here so that declaring or loading a model does not wait for Numba.
     from recloom.embedding.kernels.cpu import backend

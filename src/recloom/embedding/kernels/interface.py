@@ -1,7 +1,8 @@
 """What the operator and the optimizers hand to a set of kernels."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -35,50 +36,55 @@ class Gradient(NamedTuple):
     """All that backward keeps of a call."""
 
     lookups: Lookups
-    # Each feature's output gradient, contiguous from its `block`, divided by the bag's length
-    # where the pooling is a mean.
-    blocks: torch.Tensor
+    values: torch.Tensor  # the output's gradient: float32 and contiguous
 
 
-class TableUpdate(NamedTuple):
-    """One table's part in an optimizer step."""
+@dataclass(frozen=True, eq=False)
+class Tables:
+    """An operator's checked tables. It is reused for as long as their memory stays the same."""
 
-    table: int
-    weight: torch.Tensor
-    state: Mapping[str, torch.Tensor]  # float32, `[rows]` or `[rows, dim]`
-    settings: Mapping[str, Setting]
-    seed: int | None  # 32 bits for stochastic rounding; None rounds to nearest
+    features: Features
+    weights: Sequence[torch.Tensor]  # detached, so that replacing a parameter cannot free them
+    formats: Sequence[Format]
+    cache: dict[object, Any] = field(default_factory=dict)  # for what kernels derive from these
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """Some of an operator's tables, with their optimizer state. Reused like `Tables`."""
+
+    tables: Tables
+    numbers: Sequence[int]
+    states: Sequence[Mapping[str, torch.Tensor]]  # float32, `[rows]` or `[rows, dim]`
+    cache: dict[object, Any] = field(default_factory=dict)
 
 
 class Kernels(Protocol):
     """Callers have checked every shape, dtype and device; kernels check ids and offsets."""
 
-    def check_offsets(self, offsets: torch.Tensor, ids: int) -> torch.Tensor | None:
-        """An int32 copy, or None unless the offsets rise from 0 to `ids`."""
-
-    def check_ids(
+    def check(
         self, indices: torch.Tensor, offsets: torch.Tensor, layout: Layout
-    ) -> tuple[torch.Tensor, int]:
-        """The ids as `Lookups.rows`, and how many are SKIPPED."""
+    ) -> tuple[torch.Tensor, torch.Tensor, int] | None:
+        """The `rows`, `offsets` and `skipped` of `Lookups`, or None if the offsets are bad."""
 
-    def forward(
-        self, lookups: Lookups, tables: Sequence[torch.Tensor], formats: tuple[Format, ...]
-    ) -> torch.Tensor:
+    def forward(self, lookups: Lookups, tables: Tables) -> torch.Tensor:
         """The float32 output."""
 
-    def keep_gradient(self, lookups: Lookups, output_gradient: torch.Tensor) -> Gradient: ...
-
-    def weights_gradient(self, gradient: Gradient, tables: Sequence[torch.Tensor]) -> torch.Tensor:
+    def weights_gradient(self, gradient: Gradient, tables: Tables) -> torch.Tensor:
         """The gradient of the per-sample weights."""
 
     def update(
         self,
-        features: Features,
         gradients: Sequence[Gradient],
+        targets: Targets,
         rule: Rule,
-        updates: Sequence[TableUpdate],
+        settings: Mapping[str, Setting],
+        seed: int | None,
     ) -> None:
-        """Sum the gradients by row, and apply the rule once to each row that was looked up."""
+        """Sum the gradients by row, and apply the rule once to each row that was looked up.
+
+        `seed` is 32 bits for rounding 16-bit tables stochastically; None rounds to nearest.
+        """
 
 
 def id_ranges(records: Records, offsets: torch.Tensor) -> tuple[list[int], list[int]]:

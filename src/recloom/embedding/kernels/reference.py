@@ -1,6 +1,6 @@
 """The kernels in plain PyTorch: slow, on any device, and the definition of what is right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -13,11 +13,12 @@ from recloom.embedding.kernels.interface import (
     Format,
     Gradient,
     Lookups,
-    TableUpdate,
+    Tables,
+    Targets,
     id_ranges,
 )
-from recloom.embedding.kernels.rules import Rule
-from recloom.embedding.layout import Features, Layout
+from recloom.embedding.kernels.rules import Rule, Setting
+from recloom.embedding.layout import Layout
 
 
 class _Feature(NamedTuple):
@@ -46,7 +47,9 @@ def _features(lookups: Lookups) -> Iterator[_Feature]:
             targets = torch.searchsorted(starts, positions.int(), right=True) - 1
         lengths = torch.bincount(targets, minlength=int(record["outputs"]))
         divisors = lengths.clamp(min=1) if table.pooling == "mean" else torch.ones_like(lengths)
-        weights = torch.ones_like(positions) if lookups.weights is None else lookups.weights[positions]
+        weights = (
+            torch.ones_like(positions) if lookups.weights is None else lookups.weights[positions]
+        )
         rows = lookups.rows[positions].long() % 2**32
         yield _Feature(
             int(record["table"]),
@@ -59,11 +62,11 @@ def _features(lookups: Lookups) -> Iterator[_Feature]:
         )
 
 
-def _with_blocks(gradient: Gradient) -> Iterator[tuple[_Feature, torch.Tensor]]:
-    records = gradient.lookups.layout.records
-    blocks = gradient.blocks.split((records["outputs"] * records["dim"]).tolist())
-    for feature, block in zip(_features(gradient.lookups), blocks, strict=True):
-        yield feature, block.view(-1, feature.dim)
+def _with_gradients(gradient: Gradient) -> Iterator[tuple[_Feature, torch.Tensor]]:
+    """Each feature, and the gradient of each of its weighted rows."""
+    parts = gradient.lookups.layout.split(gradient.values)
+    for feature, part in zip(_features(gradient.lookups), parts, strict=True):
+        yield feature, (part / feature.divisors)[feature.targets]
 
 
 def decode(stored: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
@@ -78,64 +81,60 @@ def decode(stored: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
     return codes.float() * scale + bias
 
 
-def check_offsets(offsets: torch.Tensor, ids: int) -> torch.Tensor | None:
-    if offsets[0] != 0 or offsets[-1] != ids or (offsets[1:] < offsets[:-1]).any():
-        return None
-    return offsets.to(torch.int32, copy=True)
-
-
-def check_ids(
+def check(
     indices: torch.Tensor, offsets: torch.Tensor, layout: Layout
-) -> tuple[torch.Tensor, int]:
+) -> tuple[torch.Tensor, torch.Tensor, int] | None:
+    if offsets[0] != 0 or offsets[-1] != len(indices) or (offsets[1:] < offsets[:-1]).any():
+        return None
     rows = indices.to(torch.int32, copy=True)
     ranges = id_ranges(layout.records, offsets)
     for limit, begin, end in zip(layout.records["rows"].tolist(), *ranges, strict=True):
         ids = indices[begin:end].long()
         rows[begin:end][(ids < 0) | (ids >= limit)] = SKIPPED
-    return rows, int((rows == SKIPPED).sum())
+    return rows, offsets.to(torch.int32, copy=True), int((rows == SKIPPED).sum())
 
 
-def forward(
-    lookups: Lookups, tables: Sequence[torch.Tensor], formats: tuple[Format, ...]
-) -> torch.Tensor:
+def forward(lookups: Lookups, tables: Tables) -> torch.Tensor:
     output = torch.zeros(lookups.layout.shape, dtype=torch.float32, device=lookups.rows.device)
     for feature, part in zip(_features(lookups), lookups.layout.split(output), strict=True):
-        rows = decode(tables[feature.table][feature.rows], formats[feature.table], feature.dim)
+        stored = tables.weights[feature.table][feature.rows]
+        rows = decode(stored, tables.formats[feature.table], feature.dim)
         part.index_add_(0, feature.targets, rows * feature.weights).div_(feature.divisors)
     return output
 
 
-def keep_gradient(lookups: Lookups, output_gradient: torch.Tensor) -> Gradient:
-    parts = zip(_features(lookups), lookups.layout.split(output_gradient), strict=True)
-    return Gradient(lookups, torch.cat([(part / f.divisors).flatten() for f, part in parts]))
-
-
-def weights_gradient(gradient: Gradient, tables: Sequence[torch.Tensor]) -> torch.Tensor:
+def weights_gradient(gradient: Gradient, tables: Tables) -> torch.Tensor:
     result = torch.zeros_like(gradient.lookups.rows, dtype=torch.float32)
-    for feature, block in _with_blocks(gradient):
-        rows = tables[feature.table][feature.rows].float()
-        result[feature.positions] = (rows * block[feature.targets]).sum(1)
+    for feature, part in _with_gradients(gradient):
+        rows = tables.weights[feature.table][feature.rows].float()
+        result[feature.positions] = (rows * part).sum(1)
     return result
 
 
 def update(
-    features: Features, gradients: Sequence[Gradient], rule: Rule, updates: Sequence[TableUpdate]
+    gradients: Sequence[Gradient],
+    targets: Targets,
+    rule: Rule,
+    settings: Mapping[str, Setting],
+    seed: int | None,
 ) -> None:
-    parts = [part for gradient in gradients for part in _with_blocks(gradient)]
-    for job in updates:
-        own = [(feature, block) for feature, block in parts if feature.table == job.table]
+    parts = [pair for gradient in gradients for pair in _with_gradients(gradient)]
+    for number, states in zip(targets.numbers, targets.states, strict=True):
+        weight = targets.tables.weights[number]
+        own = [(feature, part) for feature, part in parts if feature.table == number]
         rows, slots = torch.cat([feature.rows for feature, _ in own]).unique(return_inverse=True)
-        terms = torch.cat([block[feature.targets] * feature.weights for feature, block in own])
+        terms = torch.cat([part * feature.weights for feature, part in own])
         summed = terms.new_zeros(len(rows), terms.shape[1]).index_add_(0, slots, terms)
 
-        stores = {name: value.view(len(value), -1) for name, value in job.state.items()}
+        stores = {name: value.view(len(value), -1) for name, value in states.items()}
         state = SimpleNamespace(**{name: store[rows] for name, store in stores.items()})
-        new = rule(job.weight[rows].float(), summed, state, SimpleNamespace(**job.settings))
+        new = rule(weight[rows].float(), summed, state, SimpleNamespace(**settings))
         for name, store in stores.items():
             store[rows] = getattr(state, name)
-        if job.seed is not None:
-            new = _round_stochastically(new, job.weight.dtype, rows, job.seed)
-        job.weight[rows] = new.to(job.weight.dtype)
+        if seed is not None and weight.dtype != torch.float32:
+            salt = rounding.salt(targets.tables.features.tables[number].name)
+            new = _round_stochastically(new, weight.dtype, rows, seed ^ salt)
+        weight[rows] = new.to(weight.dtype)
 
 
 def _round_stochastically(

@@ -4,6 +4,7 @@ Noise is a hash of the seed, row and column rather than a stream, so it cannot d
 thread reaches a row first.
 """
 
+import zlib
 from typing import Any
 
 _MASK = 0xFFFFFFFF
@@ -19,6 +20,11 @@ def mix(x: Any) -> Any:
     return x ^ (x >> 15)
 
 
+def salt(table: str) -> int:
+    """By name, so that a table's noise does not depend on which others it is batched with."""
+    return zlib.crc32(table.encode(errors="backslashreplace"))
+
+
 def noise(row_key: Any, column: Any) -> Any:
-    """32 random bits for one element, where `row_key` is `mix(seed ^ row)`."""
+    """32 random bits for one element, where `row_key` is `mix(seed ^ salt ^ row)`."""
     return mix((row_key + column * 0x61C88647) & _MASK)

@@ -6,7 +6,8 @@ from typing import Unpack
 from torch import nn
 
 from recloom.embedding.kernels.rules import Operand, Setting, row_mean, row_norm
-from recloom.embedding.optim.base import Group, SparseOptimizer, State
+from recloom.embedding.optim.base import SparseOptimizer, State
+from recloom.embedding.optim.groups import Group
 from recloom.embedding.optim.settings import Options
 from recloom.embedding.optim.sgd import trust_ratio, with_decay
 

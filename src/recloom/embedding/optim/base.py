@@ -2,24 +2,26 @@
 
 import copy
 import functools
-import zlib
 from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from recloom.embedding import storage
-from recloom.embedding.batched import BatchedEmbedding, operators_in
-from recloom.embedding.kernels import rounding, select
-from recloom.embedding.kernels.interface import TableUpdate
+from recloom.embedding.batched import BatchedEmbedding
+from recloom.embedding.kernels import select
+from recloom.embedding.kernels.interface import Tables
 from recloom.embedding.kernels.rules import Operand, Rule, Setting
+from recloom.embedding.optim.cohort import Cohort
+from recloom.embedding.optim.groups import Group, find_tables, make_groups
 from recloom.embedding.optim.settings import check_settings
 from recloom.embedding.table import Table
-from recloom.errors import suggest
 
-Group = dict[str, Any]
+# PyTorch adds "differentiable" to the defaults of an optimizer that is copied.
+_NOT_FOR_RULES = frozenset({"seed", "stochastic_rounding", "betas", "differentiable"})
 
 
 class State(NamedTuple):
@@ -65,13 +67,13 @@ class SparseOptimizer(torch.optim.Optimizer):
             "stochastic_rounding": stochastic_rounding,
             "seed": torch.initial_seed() if seed is None else seed,
         }
-        self._trained = _find_tables(module, tables)
+        self._trained = find_tables(module, tables)
         named = [
             (op.tables[i].name, op.weight(op.tables[i].name))
             for op, numbers in self._trained
-            for i in numbers
+            for i in sorted(numbers)
         ]
-        super().__init__(_groups(named, defaults, per_table or {}), defaults)
+        super().__init__(make_groups(named, defaults, per_table or {}), defaults)
         self._claim_tables()
 
     @staticmethod
@@ -82,15 +84,17 @@ class SparseOptimizer(torch.optim.Optimizer):
     def _settings(self, group: Group, step: int) -> dict[str, Setting]:
         """What the rule reads on a table's `step`-th update."""
         settings: dict[str, Setting] = {}
-        for name in self.defaults.keys() - {"seed", "stochastic_rounding", "betas"}:
-            value = group.get(name)
-            settings[name] = value if isinstance(value, bool | str | None) else float(value)
+        for name in self.defaults:
+            if name not in _NOT_FOR_RULES:
+                value = group[name]
+                settings[name] = value if value is None or isinstance(value, bool) else float(value)
         settings["weight_decay"] = settings.get("weight_decay") or None  # compiles it away
-        return dict(sorted(settings.items()))
+        return settings
 
     def _claim_tables(self) -> None:
+        self._last_cohorts: dict[BatchedEmbedding, tuple[object, list[Cohort]]] = {}
         for operator, numbers in self._trained:
-            operator._pending.owners[self] = frozenset(numbers)
+            operator._pending.owners[self] = numbers
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_trained": self._trained}
@@ -119,73 +123,87 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply, and use up, the gradients of every backward pass since the last step."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.step)(closure)
+        if _is_observed(self):
+            return self.profile_hook_step(SparseOptimizer._step)(self, closure)
+        return self._step(closure)
+
+    # Stops PyTorch wrapping every step in a profiler range, which is a tenth of a small step.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        step = self._step
-        (torch.compiler.disable(step) if torch.compiler.is_compiling() else step)()
-        return loss
-
-    def _step(self) -> None:
         for group in self.param_groups:
             check_settings(group)
-        with torch.no_grad():
-            for operator, numbers in self._trained:
-                with operator._pending.lock:
-                    self._step_operator(operator, numbers)
+        rule = _with_clipping(self._rule)
+        for operator, numbers in self._trained:
+            pending = operator._pending
+            with pending.lock:
+                for gradients, waiting in pending.waiting_for(numbers):
+                    tables = operator._checked_tables()
+                    device = tables.weights[0].device
+                    if any(gradient.values.device != device for gradient in gradients):
+                        raise RuntimeError("The tables moved after backward. Call zero_grad().")
+                    kernels = select(operator.kernels, device)
+                    for cohort in self._cohorts(operator, tables, waiting):
+                        settings = self._settings(cohort.group, cohort.next_step)
+                        kernels.update(gradients, cohort.targets, rule, settings, cohort.seed)
+                        cohort.advance()
+                        pending.clear(cohort.targets.numbers, applied=True)
+        return loss
 
-    def _step_operator(self, operator: BatchedEmbedding, numbers: list[int]) -> None:
-        weights, tables = operator._checked_weights(), operator.tables
-        kernels = select(operator.kernels, weights[0].device)
-        groups = {id(weight): group for group in self.param_groups for weight in group["params"]}
-        settings: dict[tuple[int, int], dict[str, Setting]] = {}
-        for gradients, waiting in operator._pending.waiting_for(numbers):
-            if any(gradient.blocks.device != weights[0].device for gradient in gradients):
-                raise RuntimeError("The tables moved after backward. Call zero_grad() first.")
-            updates, states = [], []
-            for number in waiting:
-                table, weight = tables[number], weights[number]
-                if (group := groups.get(id(weight))) is None:
-                    raise RuntimeError(
-                        f"Table {table.name!r} was replaced after this optimizer was created. "
-                        "Create the optimizer after loading or replacing tables."
-                    )
-                state, tensors = self._checked_state(table, weight)
-                step = state["step"] + 1
-                if (key := (id(group), step)) not in settings:
-                    settings[key] = self._settings(group, step)
-                seed = None
-                if weight.dtype != torch.float32 and group["stochastic_rounding"]:
-                    seed = _rounding_seed(group["seed"], table.name, step)
-                updates.append(TableUpdate(number, weight, tensors, settings[key], seed))
-                states.append(state)
-            kernels.update(operator._features, gradients, _with_clipping(self._rule), updates)
-            operator._pending.clear(waiting, applied=True)
-            torch.autograd.graph.increment_version([update.weight for update in updates])
-            for state in states:
-                state["step"] += 1
+    def _cohorts(
+        self, operator: BatchedEmbedding, tables: Tables, numbers: frozenset[int]
+    ) -> list[Cohort]:
+        """Group these tables for the kernels, or reuse the last grouping if nothing has changed."""
 
-    def _checked_state(
-        self, table: Table, weight: torch.Tensor
-    ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        """A table's state, created on first use, and the tensors in it."""
-        state = self.state[weight]
+        def inputs() -> object:
+            return tables, numbers, list(map(id, [*self.param_groups, *self.state.values()]))
+
+        known, cohorts = self._last_cohorts.get(operator, (None, []))
+        if known == inputs() and all(cohort.is_current() for cohort in cohorts):
+            return cohorts
+        groups = {id(w): i for i, group in enumerate(self.param_groups) for w in group["params"]}
+        members: dict[tuple[int, int], dict[int, dict[str, Any]]] = {}
+        for number in sorted(numbers):
+            table = operator.tables[number]
+            weight = operator.weight(table.name)
+            if id(weight) not in groups:
+                raise RuntimeError(
+                    f"Table {table.name!r} was replaced after this optimizer was created. "
+                    "Create the optimizer after loading or replacing tables."
+                )
+            state = self._checked_state(table, weight)
+            members.setdefault((groups[id(weight)], state["step"]), {})[number] = state
+        names = [kind.name for kind in self._states]
+        cohorts = [
+            Cohort(self.param_groups[group], tables, states, names)
+            for (group, _), states in members.items()
+        ]
+        self._last_cohorts[operator] = inputs(), cohorts
+        return cohorts
+
+    def _checked_state(self, table: Table, weight: torch.Tensor) -> dict[str, Any]:
+        """A table's state, created on first use."""
+        state: dict[str, Any] = self.state[weight]
         state.setdefault("step", 0)
-        tensors = {}
         for kind in self._states:
             name, shape = kind.name, kind.shape(table)
             if name not in state:
                 state[name] = storage.create_state(table, shape, weight.device)
             if state[name].device != weight.device:
                 state[name] = state[name].to(weight.device)
-            tensor = tensors[name] = state[name]
+            tensor = state[name]
             if tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous():
                 raise ValueError(
                     f"The state {name!r} of table {table.name!r} must be a contiguous float32 "
                     f"tensor of shape {list(shape)}. Change its values with copy_()."
                 )
-        return state, tensors
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # PyTorch's version would round the state to a 16-bit table's dtype, share memory with
@@ -200,7 +218,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         tables = {id(op.weight(t.name)): t for op, _ in self._trained for t in op.tables}
         entries = []
         for group, stored in zip(self.param_groups, saved_groups, strict=True):
-            if missing := self.defaults.keys() - stored.keys():
+            if missing := self.defaults.keys() - stored.keys() - {"differentiable"}:
                 raise ValueError(
                     f"The saved state lacks the settings {sorted(missing)}. "
                     f"It must come from a {type(self).__name__}."
@@ -213,10 +231,10 @@ class SparseOptimizer(torch.optim.Optimizer):
             if not entry:
                 self.state.pop(weight, None)
                 continue
-            state, tensors = self._checked_state(tables[id(weight)], weight)
+            state = self._checked_state(tables[id(weight)], weight)
             state["step"] = int(entry["step"])
-            for name, tensor in tensors.items():
-                tensor.copy_(entry[name])
+            for kind in self._states:
+                state[kind.name].copy_(entry[kind.name])
         for group, stored in zip(self.param_groups, saved_groups, strict=True):
             group.update(copy.deepcopy({k: v for k, v in stored.items() if k != "params"}))
 
@@ -231,55 +249,22 @@ class SparseOptimizer(torch.optim.Optimizer):
                 )
 
 
-def _find_tables(
-    module: nn.Module, names: Collection[str] | None
-) -> list[tuple[BatchedEmbedding, list[int]]]:
-    if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"A sparse optimizer takes the model itself, not {type(module).__name__}: "
-            "pass `model` in place of `model.parameters()`."
-        )
-    operators = operators_in(module)
-    if not operators:
-        raise ValueError(f"{type(module).__name__} holds no BatchedEmbedding to train.")
-    known = [table.name for operator in operators for table in operator.tables]
-    chosen = set(known if names is None else [names] if isinstance(names, str) else names)
-    _require_known("tables", chosen, known)
-    found = [(op, [i for i, t in enumerate(op.tables) if t.name in chosen]) for op in operators]
-    return [(operator, numbers) for operator, numbers in found if numbers]
-
-
-def _groups(
-    named: list[tuple[str, torch.Tensor]],
-    defaults: Group,
-    per_table: Mapping[str, Mapping[str, Any]],
-) -> list[Group]:
-    _require_known("per_table", per_table, [name for name, _ in named])
-    groups: dict[str | None, Group] = {None: {}}
-    for name, settings in per_table.items():
-        _require_known(f"per_table[{name!r}]", settings, list(defaults))
-        groups[name] = dict(settings)
-    for name, weight in named:
-        group = groups[name if name in per_table else None]
-        group.setdefault("params", []).append(weight)
-        group.setdefault("param_names", []).append(name)
-    return [group for group in groups.values() if "params" in group]
-
-
-def _require_known(argument: str, names: Collection[str], known: list[str]) -> None:
-    if unknown := sorted(set(names) - set(known), key=str):
-        name = unknown[0]
-        raise ValueError(f"{argument} has an unknown name, {name!r}. {suggest(str(name), known)}")
+def _is_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step hook or PyTorch's profiler is waiting for the step."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()
+    )
 
 
 @functools.cache
 def _with_clipping(rule: Rule) -> Rule:
     def clipped(w: Operand, g: Operand, state: SimpleNamespace, s: SimpleNamespace) -> Operand:
-        return rule(w, g if s.clip_value is None else g.clamp(-s.clip_value, s.clip_value), state, s)
+        return rule(
+            w, g if s.clip_value is None else g.clamp(-s.clip_value, s.clip_value), state, s
+        )
 
     return clipped
-
-
-def _rounding_seed(seed: int, table: str, step: int) -> int:
-    # By name, so that a table's noise does not depend on which others it is batched with.
-    return int(rounding.mix(zlib.crc32(f"{seed} {table} {step}".encode())))

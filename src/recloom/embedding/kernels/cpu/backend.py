@@ -1,19 +1,17 @@
 """The `Kernels` interface on the CPU: fills the argument blocks and launches the drivers."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import ctypes
+from collections.abc import Callable
 
-import numpy as np
 import torch
 
 from recloom.embedding.kernels.cpu import lookup_drivers, lookup_routines, threads
-from recloom.embedding.kernels.cpu.records import CALL, CHECK, LOOKAHEAD, pack
-from recloom.embedding.kernels.cpu.update_plan import update
-from recloom.embedding.kernels.interface import Format, Gradient, Lookups
-from recloom.embedding.layout import Features, Layout, Records
+from recloom.embedding.kernels.cpu.records import LOOKAHEAD, Call, Check
+from recloom.embedding.kernels.cpu.update_launch import update
+from recloom.embedding.kernels.interface import Gradient, Lookups, Tables
+from recloom.embedding.layout import Layout
 
-__all__ = ["check_ids", "check_offsets", "forward", "keep_gradient", "update", "weights_gradient"]
+__all__ = ["check", "forward", "update", "weights_gradient"]
 
 _CPU = torch.device("cpu")
 
@@ -23,80 +21,68 @@ def _empty(shape: int | tuple[int, ...], dtype: torch.dtype = torch.float32) -> 
     return torch.empty(shape, dtype=dtype, device=_CPU)
 
 
-def _pieces(layout: Layout, work: int, team: int) -> int:
-    """Tasks per feature: enough to even out unequal features, but none too small to be worth it."""
-    return 1 if team == 1 else max(1, min(4 * team, work // (len(layout.records) << 15) + 1))
+def _pieces(features: int, work: int, team: int) -> int:
+    """Tasks per feature. Few is best, as each thread on a table must fetch its hot rows anew."""
+    return 1 if team == 1 else max(1, min(-(-8 * team // features), work // features >> 14))
 
 
-def check_offsets(offsets: torch.Tensor, ids: int) -> torch.Tensor | None:
-    count = offsets.numel()
-    copy = _empty(count, torch.int32)
-    job = pack(
-        CHECK,
-        source=offsets.data_ptr(),
-        itemsize=offsets.itemsize,
-        count=count,
-        target=copy.data_ptr(),
-        ids=ids,
-    )
-    threads.run(lookup_drivers.check_offsets(), job, 1)
-    return None if job["bad"][0] else copy
-
-
-def check_ids(
+def check(
     indices: torch.Tensor, offsets: torch.Tensor, layout: Layout
-) -> tuple[torch.Tensor, int]:
-    count = indices.numel()
-    rows = _empty(count + LOOKAHEAD, torch.int32)[:count]
-    team = threads.count(count)
-    job = pack(
-        CHECK,
-        source=indices.data_ptr(),
-        itemsize=indices.itemsize,
-        target=rows.data_ptr(),
+) -> tuple[torch.Tensor, torch.Tensor, int] | None:
+    ids, entries, features = indices.numel(), offsets.numel(), len(layout.records)
+    rows = _empty(ids + LOOKAHEAD, torch.int32).resize_(ids)  # keeps the larger storage
+    own_offsets = _empty(entries, torch.int32)
+    team = threads.count(ids + entries)
+    job = Check(
+        indices=indices.data_ptr(),
+        index_bytes=indices.itemsize,
+        ids=ids,
         offsets=offsets.data_ptr(),
-        features=threads.address(layout.records),
-        feature_count=len(layout.records),
-        pieces=_pieces(layout, count, team),
+        offset_bytes=offsets.itemsize,
+        bags=entries - 1,
+        rows=rows.data_ptr(),
+        own_offsets=own_offsets.data_ptr(),
+        features=layout.address,
+        feature_count=features,
+        threads=team,
+        pieces=_pieces(features, ids, team),
     )
+    threads.run(lookup_drivers.check_offsets(), job, team)
+    if job.bad:
+        return None
+    job.next_task = 0
     threads.run(lookup_drivers.check_ids(), job, team)
-    return rows, int(job["bad"][0])
-
-
-@functools.lru_cache(maxsize=256)
-def _routines(
-    build: Callable[..., int], features: Features, formats: tuple[Format, ...] | None, *flags: Any
-) -> Records:
-    """Each table's routine."""
-    extras = [()] * len(features.tables) if formats is None else [(f,) for f in formats]
-    pairs = zip(features.tables, extras, strict=True)
-    return np.array([build(t.dim, t.pooling, *extra, *flags) for t, extra in pairs], np.int64)
+    return rows, own_offsets, job.bad
 
 
 def _walk(
+    build: Callable[..., int],
     lookups: Lookups,
-    routines: Records,
-    tables: Sequence[torch.Tensor] | None,
+    tables: Tables,
     source: torch.Tensor | None,
     target: torch.Tensor,
 ) -> None:
-    layout = lookups.layout
-    if tables is None:
-        addresses, work = np.zeros_like(routines), target.numel()
-    else:
-        addresses = np.array([table.data_ptr() for table in tables], np.int64)
-        work = target.numel() + lookups.rows.numel() * layout.features.mean_dim
+    """Run the routines that `build` makes over every output row."""
+    layout, weights = lookups.layout, lookups.weights
+    key = (build, weights is not None)
+    if key not in tables.cache:
+        array = ctypes.c_int64 * len(tables.weights)
+        pairs = zip(tables.features.tables, tables.formats, strict=True)
+        routines = [build(t.dim, t.pooling, format, weights is not None) for t, format in pairs]
+        addresses = [weight.data_ptr() for weight in tables.weights]
+        tables.cache.setdefault(key, (array(*routines), array(*addresses)))
+    routines_address, tables_address = map(ctypes.addressof, tables.cache[key])
+    work = target.numel() + lookups.rows.numel() * layout.features.mean_dim
     team = threads.count(work)
-    job = pack(
-        CALL,
-        features=threads.address(layout.records),
+    job = Call(
+        features=layout.address,
         feature_count=len(layout.records),
-        pieces=_pieces(layout, work, team),
-        routines=threads.address(routines),
-        tables=threads.address(addresses),
+        pieces=_pieces(len(layout.records), work, team),
+        routines=routines_address,
+        tables=tables_address,
         rows=lookups.rows.data_ptr(),
         offsets=lookups.offsets.data_ptr(),
-        weights=0 if lookups.weights is None else lookups.weights.data_ptr(),
+        weights=0 if weights is None else weights.data_ptr(),
         skipped=lookups.skipped,
         source=0 if source is None else source.data_ptr(),
         target=target.data_ptr(),
@@ -104,26 +90,13 @@ def _walk(
     threads.run(lookup_drivers.walk_outputs(), job, team)
 
 
-def forward(
-    lookups: Lookups, tables: Sequence[torch.Tensor], formats: tuple[Format, ...]
-) -> torch.Tensor:
-    weighted = lookups.weights is not None
-    routines = _routines(lookup_routines.forward, lookups.layout.features, formats, weighted)
+def forward(lookups: Lookups, tables: Tables) -> torch.Tensor:
     output = _empty(lookups.layout.shape)
-    _walk(lookups, routines, tables, None, output)
+    _walk(lookup_routines.forward, lookups, tables, None, output)
     return output
 
 
-def keep_gradient(lookups: Lookups, output_gradient: torch.Tensor) -> Gradient:
-    routines = _routines(lookup_routines.keep_gradient, lookups.layout.features, None)
-    blocks = _empty(output_gradient.numel())
-    _walk(lookups, routines, None, output_gradient, blocks)
-    return Gradient(lookups, blocks)
-
-
-def weights_gradient(gradient: Gradient, tables: Sequence[torch.Tensor]) -> torch.Tensor:
-    lookups, formats = gradient.lookups, tuple(table.dtype for table in tables)
-    routines = _routines(lookup_routines.weights_gradient, lookups.layout.features, formats)
-    result = _empty(lookups.rows.numel()).zero_()
-    _walk(lookups, routines, tables, gradient.blocks, result)
+def weights_gradient(gradient: Gradient, tables: Tables) -> torch.Tensor:
+    result = _empty(gradient.lookups.rows.numel()).zero_()
+    _walk(lookup_routines.weights_gradient, gradient.lookups, tables, gradient.values, result)
     return result

@@ -49,7 +49,7 @@ def _fetch_add(typing: Any, target: Any, field: Any, amount: Any) -> Codegen:
         offset = _I64(target.offset(field.literal_value))
         slot = builder.add(builder.ptrtoint(arguments[0], _I64), offset)
         counter = builder.inttoptr(slot, _I64.as_pointer())
-        return builder.atomic_rmw("add", counter, arguments[2], "monotonic")
+        return builder.atomic_rmw("add", counter, arguments[2], "acq_rel")
 
     return types.int64(target, field, types.int64), codegen
 

@@ -93,7 +93,9 @@ class Value:
         options = chosen.broadcast(self.width).unify(otherwise)
         return self.wrap(self.function.builder.select(self.raw, *options))
 
-    def clamp(self, min: "Value | float | None" = None, max: "Value | float | None" = None) -> "Value":
+    def clamp(
+        self, min: "Value | float | None" = None, max: "Value | float | None" = None
+    ) -> "Value":
         """As in PyTorch, NaN passes through."""
         value = self if min is None else (self < min).select(min, self)
         return value if max is None else (value > max).select(max, value)
@@ -141,16 +143,20 @@ class Value:
         assert record.fields is not None
         return (self + record.fields[name][1]).load(I64)
 
-    def prefetch(self, size: int) -> None:
-        """Start fetching `size` bytes, one of a series of that size. Any address is harmless."""
+    def prefetch(self, size: int, level: int = 2) -> None:
+        """Start fetching `size` bytes, one of a series of that size. Any address is harmless.
+
+        The second-level cache can wait for several times as many lines at once as the first,
+        which makes it the better target for anything that may come from main memory.
+        """
         steps = list(range(0, size, _CACHE_LINE))
         if size % _CACHE_LINE and _CACHE_LINE % size:
             steps.append(size - 1)  # such blocks can straddle one more line
         for step in steps:
             pointer = self.function.builder.inttoptr((self + step).raw, _POINTER)
-            read, keep_in_all_levels, data = I32(0), I32(3), I32(1)
+            read, locality, data = I32(0), I32(4 - level), I32(1)
             self.function.intrinsic(
-                "llvm.prefetch.p0", ir.VoidType(), pointer, read, keep_in_all_levels, data
+                "llvm.prefetch.p0", ir.VoidType(), pointer, read, locality, data
             )
 
 

@@ -12,20 +12,20 @@ from recloom.embedding.layout import FEATURE
 
 
 @helper
-def _copy_below(job: Any, begin: int, end: int, limit: int) -> int:
+def _copy_below(source: int, itemsize: int, copy: int, begin: int, end: int, limit: int) -> int:
     """Copy entries as 32 bits. Those outside [0, limit) become SKIPPED, and are counted."""
-    target = pointer(job.target, np.int32)
+    target = pointer(copy, np.int32)
     bad = 0
     # One loop for each width, so that both vectorise.
-    if job.itemsize == 4:
-        narrow = pointer(job.source, np.int32)
+    if itemsize == 4:
+        narrow = pointer(source, np.int32)
         for position in range(begin, end):
             value = narrow[position]
             good = np.uint64(np.int64(value)) < np.uint64(limit)
             target[position] = value if good else SKIPPED
             bad += not good
     else:
-        wide = pointer(job.source, np.int64)
+        wide = pointer(source, np.int64)
         for position in range(begin, end):
             value = wide[position]
             good = np.uint64(value) < np.uint64(limit)
@@ -42,19 +42,30 @@ def _piece(begin: int, end: int, task: int, pieces: int) -> tuple[int, int]:
 
 @driver
 def check_offsets(address: Any) -> None:
-    """For one thread. It judges the copy, which no other thread can change under it."""
+    """Judges the copy, which no other thread of the caller's can change under it."""
     job = record(address, CHECK, 0)
-    bad = _copy_below(job, 0, job.count, job.ids + 1)
-    copy = pointer(job.target, np.int32)
-    for position in range(job.count - 1):
-        bad |= copy[position + 1] < copy[position]
-    job.bad = bad | (copy[0] != 0) | (copy[job.count - 1] != job.ids)
+    copy, count = pointer(job.own_offsets, np.int32), job.bags + 1
+    while True:
+        task = fetch_add(job, "next_task", 1)
+        if task >= job.threads:
+            break
+        begin, end = _piece(np.int64(0), count, task, job.threads)
+        bad = _copy_below(job.offsets, job.offset_bytes, job.own_offsets, begin, end, job.ids + 1)
+        falls = False
+        for position in range(begin, end - 1):
+            falls |= copy[position + 1] < copy[position]
+        if fetch_add(job, "finished", 1) == job.threads - 1:  # the last one checks the seams
+            falls |= copy[0] != 0 or copy[count - 1] != job.ids
+            for piece in range(1, job.threads):
+                seam = max(1, _piece(np.int64(0), count, piece, job.threads)[0])
+                falls |= seam < count and copy[seam] < copy[seam - 1]
+        fetch_add(job, "bad", bad + falls)
 
 
 @driver
 def check_ids(address: Any) -> None:
     job = record(address, CHECK, 0)
-    offsets = pointer(job.offsets, np.int32)
+    offsets = pointer(job.own_offsets, np.int32)
     while True:
         task = fetch_add(job, "next_task", 1)
         if task >= job.feature_count * job.pieces:
@@ -62,7 +73,7 @@ def check_ids(address: Any) -> None:
         feature = record(job.features, FEATURE, task // job.pieces)
         begin, end = offsets[feature.first_bag], offsets[feature.first_bag + feature.bags]
         begin, end = _piece(np.int64(begin), np.int64(end), task, job.pieces)
-        bad = _copy_below(job, begin, end, feature.rows)
+        bad = _copy_below(job.indices, job.index_bytes, job.rows, begin, end, feature.rows)
         if bad:
             fetch_add(job, "bad", bad)
 

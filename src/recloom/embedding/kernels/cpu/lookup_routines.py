@@ -8,14 +8,11 @@ import torch
 
 from recloom.embedding.kernels.cpu import compiler
 from recloom.embedding.kernels.cpu.ir import F32, I64, Function, Value, Variable
-from recloom.embedding.kernels.cpu.records import CALL
+from recloom.embedding.kernels.cpu.records import WALK, WALK_FIELDS
 from recloom.embedding.kernels.cpu.rows import Piece, Rows, prefetch_distance, sum_pieces, tiles
 from recloom.embedding.kernels.interface import SKIPPED, Format
 from recloom.embedding.layout import FEATURE
 from recloom.embedding.table import Pooling
-
-_LINES_AHEAD = 96
-_OUTPUTS_AHEAD = 8
 
 
 class _Walk(Function):
@@ -23,25 +20,23 @@ class _Walk(Function):
 
     def __init__(self, dim: int, pooling: Pooling) -> None:
         super().__init__(5)
-        call, feature, self.table, self._first, self._last = self.arguments
+        walk, feature, self.table, self._first, self._last = self.arguments
         self._dim, self._pooling = dim, pooling
-        self.rows, self.weights, self.skipped, self.source, self.target = (
-            call.field(CALL, name) for name in ("rows", "weights", "skipped", "source", "target")
+        self.rows, offsets, self.weights, self.skipped, self.source, self.target = (
+            walk.field(WALK, name) for name in WALK_FIELDS
         )
-        self._start, self._stride, self._block = (
-            feature.field(FEATURE, name) for name in ("start", "stride", "block")
-        )
-        self._offsets = call.field(CALL, "offsets") + feature.field(FEATURE, "first_bag") * 4
+        self._start, self._stride = (feature.field(FEATURE, name) for name in ("start", "stride"))
+        self._offsets = offsets + feature.field(FEATURE, "first_bag") * 4
         self._first_id = self._offsets.index(0)
+
+    def _start_of(self, output: Value) -> Value:
+        return self._first_id + output if self._pooling == "none" else self._offsets.index(output)
 
     @contextmanager
     def outputs(self) -> Iterator[tuple[Value, Value, Value]]:
         """Each output row's number, and where its ids begin and end."""
         with self.loop(self._first, self._last) as output:
-            if self._pooling == "none":
-                yield output, self._first_id + output, self._first_id + output + 1
-            else:
-                yield output, self._offsets.index(output), self._offsets.index(output + 1)
+            yield output, self._start_of(output), self._start_of(output + 1)
 
     @contextmanager
     def good_ids(self, begin: Value, end: Value) -> Iterator[tuple[Value, Value]]:
@@ -51,11 +46,20 @@ class _Walk(Function):
             with self.when(row.compare("!=", SKIPPED % 2**32)):
                 yield position, row
 
+    def prefetch_first(self, rows: Rows) -> None:
+        """Fetch the rows that come too early for `prefetch`: in a small batch, many of them."""
+        begin = self._start_of(self._first)
+        end = begin + prefetch_distance(rows.row_bytes)
+        with self.loop(begin, end.clamp(max=self._start_of(self._last))) as position:
+            rows.prefetch_whole(self.rows.index(position))
+
     def prefetch(self, rows: Rows, position: Value, tile: list[Piece]) -> None:
-        distance = prefetch_distance(rows.row_bytes, _LINES_AHEAD)
+        distance = prefetch_distance(rows.row_bytes)
         rows.prefetch(self.rows.index(position + distance), tile)
 
-    def mean_factor(self, begin: Value, end: Value) -> Value:
+    def mean_factor(self, begin: Value, end: Value) -> Value | float:
+        if self._pooling != "mean":
+            return 1.0
         length = Variable(end - begin)
         with self.when(self.skipped > 0):
             length.set(self.constant(I64, 0))
@@ -66,12 +70,11 @@ class _Walk(Function):
     def in_output(self, base: Value, output: Value) -> Value:
         return base + (self._start + output * self._stride) * 4
 
-    def in_blocks(self, base: Value, output: Value) -> Value:
-        return base + (self._block + output * self._dim) * 4
-
     def prefetch_output(self, base: Value, output: Value) -> None:
         # A feature's rows lie too far apart for the hardware to see them coming.
-        self.in_output(base, output + _OUTPUTS_AHEAD).prefetch(min(self._dim, 128) * 4)
+        self.in_output(base, output + prefetch_distance(self._dim * 4, lines=64)).prefetch(
+            min(self._dim, 128) * 4
+        )
 
 
 @functools.cache
@@ -79,9 +82,10 @@ def forward(dim: int, pooling: Pooling, format: Format, weighted: bool) -> int:
     """Pool the table's rows into `target`."""
     walk = _Walk(dim, pooling)
     rows = Rows(walk.table, format, dim)
+    walk.prefetch_first(rows)
     with walk.outputs() as (output, begin, end):
         walk.prefetch_output(walk.target, output)
-        factor = walk.mean_factor(begin, end) if pooling == "mean" else 1.0
+        factor = walk.mean_factor(begin, end)
         for tile in tiles(walk, dim):
             sums = [Variable(walk.constant(F32, 0, piece.width)) for piece in tile]
             biases = Variable(walk.constant(F32, 0))
@@ -103,29 +107,32 @@ def forward(dim: int, pooling: Pooling, format: Format, weighted: bool) -> int:
 
 
 @functools.cache
-def keep_gradient(dim: int, pooling: Pooling) -> int:
-    """Copy the output gradient in `source` to contiguous blocks in `target`."""
+def copy_gradient(dim: int, pooling: Pooling) -> int:
+    """Copy the gradient of each bag's sum from `source` to a block, passed as the table."""
     walk = _Walk(dim, pooling)
     with walk.outputs() as (output, begin, end):
         walk.prefetch_output(walk.source, output)
-        factor = walk.mean_factor(begin, end) if pooling == "mean" else 1.0
+        factor = walk.mean_factor(begin, end)
         for tile in tiles(walk, dim):
             for piece in tile:
                 gradient = piece.load(walk.in_output(walk.source, output))
-                piece.store(walk.in_blocks(walk.target, output), gradient * factor)
+                piece.store(walk.table + output * (4 * dim), gradient * factor)
     return compiler.routine_address(walk.finish())
 
 
 @functools.cache
-def weights_gradient(dim: int, pooling: Pooling, format: Format) -> int:
-    """Write to `target` each id's row times its output row's gradient, from `source`'s blocks."""
+def weights_gradient(dim: int, pooling: Pooling, format: Format, weighted: bool) -> int:
+    """Write to `target` each id's row times the gradient of its bag's sum, from `source`."""
     walk = _Walk(dim, pooling)
     rows = Rows(walk.table, format, dim)
-    with walk.outputs() as (output, begin, end), walk.good_ids(begin, end) as (position, row):
-        gradient, address = walk.in_blocks(walk.source, output), rows.address(row)
-        total = Variable(walk.constant(F32, 0))
-        for tile in tiles(walk, dim):
-            walk.prefetch(rows, position, tile)
-            total.add(sum_pieces([rows.load(address, p) * p.load(gradient) for p in tile]))
-        (walk.target + position * 4).store(total.get())
+    walk.prefetch_first(rows)
+    with walk.outputs() as (output, begin, end):
+        walk.prefetch_output(walk.source, output)
+        gradient, factor = walk.in_output(walk.source, output), walk.mean_factor(begin, end)
+        with walk.good_ids(begin, end) as (position, row):
+            address, total = rows.address(row), Variable(walk.constant(F32, 0))
+            for tile in tiles(walk, dim):
+                walk.prefetch(rows, position, tile)
+                total.add(sum_pieces([rows.load(address, p) * p.load(gradient) for p in tile]))
+            (walk.target + position * 4).store(total.get() * factor)
     return compiler.routine_address(walk.finish())

@@ -3,75 +3,83 @@
 Arrays are passed as addresses. `next_task` is the counter from which threads claim work.
 """
 
-from typing import Any
-
 import numpy as np
 
-from recloom.embedding.layout import Records, record_type
+from recloom.embedding.layout import record_type
 
 # `Lookups.rows` has this many readable entries past its end, so that prefetching needs no check.
-LOOKAHEAD = 64
+LOOKAHEAD = 256
 # A sort key holds the row in its high half, and where to find the gradient in its low half.
 ROW_SHIFT = 32
+# Sorting a key costs about as much as adding this many columns.
+KEY_COST = 32
 MOST_STATES = 4
-MOST_DIGIT_BITS = 11
+MOST_DIGIT_BITS = 12
 
 CHECK = record_type(
     "next_task",
-    "bad",  # set by the driver: how many entries were refused
-    "source",
-    "itemsize",
-    "count",
-    "target",
-    "ids",  # when checking offsets: where they must end
-    "offsets",  # when checking ids: the checked offsets
+    "finished",
+    "bad",  # set by the drivers: how many entries were refused
+    "indices",
+    "index_bytes",
+    "ids",
+    "offsets",
+    "offset_bytes",
+    "bags",
+    "rows",  # the checked copies
+    "own_offsets",
     "features",
     "feature_count",
+    "threads",
     "pieces",  # tasks per feature
 )
 
-# A pass over every feature's bags. Its routines take (call, feature, table, first, last).
+# Read by routines that walk a feature's outputs, given (walk, feature, table, first, last).
+WALK_FIELDS = ("rows", "offsets", "weights", "skipped", "source", "target")
+WALK = record_type(*WALK_FIELDS)
+
+# A walk over every feature.
 CALL = record_type(
-    "next_task",
-    "features",
-    "feature_count",
-    "pieces",
-    "routines",  # per table
-    "tables",
-    "rows",
-    "offsets",
-    "weights",
-    "skipped",
-    "source",
-    "target",
+    *WALK_FIELDS, "next_task", "features", "feature_count", "pieces", "routines", "tables"
 )
 
-# One backward pass, as the update sees it.
-GRADIENT = record_type("features", "rows", "offsets", "weights", "blocks")
+# One backward pass: a walk whose `source` is the output's gradient.
+GRADIENT = record_type(*WALK_FIELDS, "features")
 
-# One table's update. Its routine takes (table, scratch, number of distinct rows).
+# One table's update. Its routine takes (update, table, scratch, number of distinct rows).
 TABLE = record_type(
     "table",
+    "rows",
+    "dim",
     "routine",
+    "copy_routine",  # walks the gradient into a block
     "weight",
-    "settings",
-    "seed",
+    "salt",
     *(f"state{index}" for index in range(MOST_STATES)),
 )
 
 # The rows of one table that hash to `part` of `parts`.
 UPDATE_TASK = record_type("table", "part", "parts")
 
+TALLY = record_type("lookups", "floats", "scattered")
+
 UPDATE = record_type(
     "next_task",
     "next_scratch",
+    "threads",
     "tasks",
-    "task_count",
+    "task_count",  # set by the planning driver
+    "most_lookups",  # of any one table; likewise
+    "most_floats",  # in any one table's block; likewise
+    "per_table",  # that driver's working memory: a TALLY for each of the operator's tables
     "tables",
+    "table_count",
+    "settings",
+    "seed",
     "gradients",
     "gradient_count",
     "feature_count",
-    "indirect",
+    "weighted",
     "scratches",
 )
 
@@ -81,15 +89,18 @@ SCRATCH = record_type(
     "spare",  # the sort's second buffer
     "runs",  # where each distinct row's keys begin
     "counts",  # the sort's histograms
-    # A key's low half counts floats from `blocks`. When that cannot work (several backward
-    # passes, or per-sample weights) the update is *indirect*: it indexes `sources` and `scales`.
-    "blocks",
-    "sources",
+    # A table's share of the gradient, copied out of the wide output. Rows that lay a power of two
+    # apart there would evict each other from the cache.
+    "block",
+    "base",  # the block, or the gradient itself where it is compact already
+    # A key's low half counts floats from `base`. With per-sample weights it indexes these two.
+    "elements",
     "scales",
     "row",  # holds the summed gradient of a row too wide for registers
 )
 
 
-def pack(record: np.dtype[Any], **fields: int) -> Records:
-    """An array of one record. Fields left out are zero."""
-    return np.array([tuple([fields.get(name, 0) for name in record.names or ()])], record)
+# The same blocks as C structs, which Python fills several times faster than NumPy records.
+Check, Call, GradientBlock, Update = map(
+    np.ctypeslib.as_ctypes_type, (CHECK, CALL, GRADIENT, UPDATE)
+)

@@ -8,6 +8,7 @@ import torch
 from recloom.embedding.kernels import rounding
 from recloom.embedding.kernels.cpu import compiler
 from recloom.embedding.kernels.cpu.ir import F16, F32, I8, I16, I32, I64, Function, Value, vector
+from recloom.embedding.kernels.cpu.records import LOOKAHEAD
 from recloom.embedding.kernels.interface import QUANTIZED_HEADER_BYTES, Format, quantized_row_bytes
 
 LANES = 16
@@ -56,9 +57,9 @@ def sum_pieces(values: list[Value]) -> Value:
     return total.sum()
 
 
-def prefetch_distance(row_bytes: int, lines: int) -> int:
+def prefetch_distance(row_bytes: int, lines: int = 256) -> int:
     """How many rows ahead to fetch so that about `lines` cache lines are on their way."""
-    return max(4, min(48, lines * 64 // max(row_bytes, 64)))
+    return max(4, min(LOOKAHEAD // 2, lines * 64 // max(row_bytes, 64)))
 
 
 class Rows:
@@ -86,6 +87,9 @@ class Rows:
     def prefetch(self, row: Value, tile: list[Piece]) -> None:
         size = (sum(piece.width for piece in tile) * self.bits + 7) // 8
         (self.address(row) + ((tile[0].column * self.bits) >> 3)).prefetch(self.header + size)
+
+    def prefetch_whole(self, row: Value) -> None:
+        self.address(row).prefetch(min(self.row_bytes, 1024))  # the hardware follows from there
 
     def scale_and_bias(self, address: Value) -> tuple[Value, Value]:
         header = address.load(F16, 2).convert("fpext", F32)

@@ -14,8 +14,6 @@ from typing import Any
 
 import torch
 
-from recloom.embedding.layout import Records
-
 # Below this many elements of work, waking other threads costs more than it saves.
 _PARALLEL_WORK = 1 << 15
 _forked = False
@@ -36,10 +34,6 @@ def count(work: int) -> int:
     return 1 if _forked or work < _PARALLEL_WORK else torch.get_num_threads()
 
 
-def address(array: Records) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
 @functools.cache
 def _openmp_parallel() -> Callable[..., None] | None:
     try:
@@ -52,9 +46,9 @@ def _openmp_parallel() -> Callable[..., None] | None:
     return parallel
 
 
-def run(driver: Any, arguments: Records, threads: int) -> None:
+def run(driver: Any, arguments: ctypes.Structure, threads: int) -> None:
     """Call the compiled driver on each of `threads` threads, without the GIL, and wait."""
-    pointer = address(arguments)
+    pointer = ctypes.addressof(arguments)
     if threads == 1:
         driver.ctypes(pointer)
     elif (parallel := _openmp_parallel()) is not None:

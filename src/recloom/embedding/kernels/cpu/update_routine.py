@@ -11,7 +11,7 @@ import torch
 from recloom.embedding.kernels import rounding
 from recloom.embedding.kernels.cpu import compiler
 from recloom.embedding.kernels.cpu.ir import F32, I32, I64, Function, Value, Variable
-from recloom.embedding.kernels.cpu.records import ROW_SHIFT, SCRATCH, TABLE
+from recloom.embedding.kernels.cpu.records import ROW_SHIFT, SCRATCH, TABLE, UPDATE
 from recloom.embedding.kernels.cpu.rows import (
     Piece,
     Rows,
@@ -22,21 +22,19 @@ from recloom.embedding.kernels.cpu.rows import (
 )
 from recloom.embedding.kernels.rules import Rule, Setting
 
-_LINES_AHEAD = 64
 _KEYS_AHEAD = 16
 
 
-class Variant(NamedTuple):
-    """All that is fixed when the routine is compiled."""
+class Recipe(NamedTuple):
+    """What is fixed at compile time for all the tables of a launch."""
 
     rule: Rule
-    dim: int
-    dtype: torch.dtype
-    states: tuple[tuple[str, bool], ...]  # each name, and whether it has one number per row
-    numbers: tuple[str, ...]  # the settings read at run time, in order
-    switches: tuple[tuple[str, Setting], ...]
-    stochastic: bool
-    indirect: bool
+    numbers: tuple[str, ...]  # the settings that are read at run time, in order
+    switches: tuple[tuple[str, Setting], ...]  # the others
+    weighted: bool
+
+
+States = tuple[tuple[str, bool], ...]  # each name, and whether it has one number per row
 
 
 def _elementwise(apply: Callable[..., Value], swap: bool = False) -> Callable[..., "_Row"]:
@@ -76,34 +74,41 @@ class _Row:
 
 
 class _Update(Function):
-    def __init__(self, variant: Variant) -> None:
-        super().__init__(3)
-        table, scratch, self._distinct = self.arguments
-        self._variant = variant
-        self._keys, self._runs, self._blocks, self._sources, self._scales, self._spill = (
+    def __init__(
+        self, recipe: Recipe, dim: int, dtype: torch.dtype, states: States, stochastic: bool
+    ) -> None:
+        super().__init__(4)
+        update, table, scratch, self._distinct = self.arguments
+        self._recipe, self._dim, self._stochastic = recipe, dim, stochastic
+        self._keys, self._runs, self._base, self._elements, self._scales, self._spill = (
             scratch.field(SCRATCH, name)
-            for name in ("keys", "runs", "blocks", "sources", "scales", "row")
+            for name in ("keys", "runs", "base", "elements", "scales", "row")
         )
-        self._weight = Rows(table.field(TABLE, "weight"), variant.dtype, variant.dim)
-        self._seed = table.field(TABLE, "seed")
+        self._weight = Rows(table.field(TABLE, "weight"), dtype, dim)
+        self._seed = update.field(UPDATE, "seed") ^ table.field(TABLE, "salt")
         self._states = {
-            name: Rows(table.field(TABLE, f"state{i}"), torch.float32, 1 if rowwise else variant.dim)
-            for i, (name, rowwise) in enumerate(variant.states)
+            name: Rows(table.field(TABLE, f"state{i}"), torch.float32, 1 if rowwise else dim)
+            for i, (name, rowwise) in enumerate(states)
         }
-        self._rowwise = {name for name, rowwise in variant.states if rowwise}
-        numbers = table.field(TABLE, "settings")
+        self._rowwise = {name for name, rowwise in states if rowwise}
+        numbers = update.field(UPDATE, "settings")
         self._settings = SimpleNamespace(
-            **{name: (numbers + 4 * i).load(F32) for i, name in enumerate(variant.numbers)},
-            **dict(variant.switches),
+            **{name: (numbers + 4 * i).load(F32) for i, name in enumerate(recipe.numbers)},
+            **dict(recipe.switches),
         )
 
     def build(self) -> str:
         stores = [self._weight, *self._states.values()]
-        distance = prefetch_distance(sum(rows.row_bytes for rows in stores), _LINES_AHEAD)
-        with self.loop(0, self._distinct) as run:
-            coming = self._key(self._runs.index(run + distance)) >> ROW_SHIFT
+        distance = prefetch_distance(sum(rows.row_bytes for rows in stores))
+
+        def prefetch(run: Value) -> None:
             for rows in stores:
-                rows.address(coming).prefetch(min(rows.row_bytes, 1024))
+                rows.prefetch_whole(self._key(self._runs.index(run)) >> ROW_SHIFT)
+
+        with self.loop(0, self._distinct.clamp(max=distance)) as run:
+            prefetch(run)
+        with self.loop(0, self._distinct) as run:
+            prefetch(run + distance)
             begin, end = self._runs.index(run), self._runs.index(run + 1)
             self._apply_rule(self._key(begin) >> ROW_SHIFT, self._sum_gradients(begin, end))
         return self.finish()
@@ -112,21 +117,24 @@ class _Update(Function):
         return (self._keys + index * 8).load(I64)
 
     def _row(self, emit: Callable[[Piece], Value]) -> _Row:
-        return _Row(self, self._variant.dim, emit)
+        return _Row(self, self._dim, emit)
 
     def _sum_gradients(self, begin: Value, end: Value) -> _Row:
-        fits = self._variant.dim <= tile_width()
-        for tile in tiles(self, self._variant.dim):
+        fits = self._dim <= tile_width()
+        for tile in tiles(self, self._dim):
             sums = [Variable(self.constant(F32, 0, piece.width)) for piece in tile]
             with self.loop(begin, end) as index:
-                slot = self._keys.index(index * 2)
-                if self._variant.indirect:
-                    source = (self._sources + slot * 8).load(I64)
-                    scale: Value | float = (self._scales + slot * 4).load(F32)
+                element = self._keys.index(index * 2)
+                scale: Value | float = 1.0
+                if self._recipe.weighted:
+                    element, scale = (
+                        self._elements.index(element),
+                        (self._scales + element * 4).load(F32),
+                    )
                 else:
-                    source, scale = self._blocks + slot * 4, 1.0
-                    coming = self._blocks + self._keys.index((index + _KEYS_AHEAD) * 2) * 4
-                    (coming + tile[0].column * 4).prefetch(4 * sum(p.width for p in tile))
+                    coming = self._base + self._keys.index((index + _KEYS_AHEAD) * 2) * 4
+                    (coming + tile[0].column * 4).prefetch(4 * sum(p.width for p in tile), level=1)
+                source = self._base + element * 4
                 for total, piece in zip(sums, tile, strict=True):
                     total.add(piece.load(source) * scale)
             if not fits:
@@ -144,13 +152,13 @@ class _Update(Function):
             load = functools.partial(Piece.load, floats=place)
             setattr(state, name, place.load(F32) if name in self._rowwise else self._row(load))
         weight = self._row(functools.partial(self._weight.load, address))
-        new = self._variant.rule(weight, gradient, state, self._settings)
+        new = self._recipe.rule(weight, gradient, state, self._settings)
 
         key = None
-        if self._variant.stochastic:
+        if self._stochastic:
             key = rounding.mix((row ^ self._seed).convert("trunc", I32))
         wide = [name for name in places if name not in self._rowwise]
-        for tile in tiles(self, self._variant.dim):
+        for tile in tiles(self, self._dim):
             for piece in tile:
                 # Rows are lazy, so every read of this piece must come before the first write.
                 values = [getattr(state, name).at(piece) for name in wide]
@@ -162,5 +170,5 @@ class _Update(Function):
 
 
 @functools.cache
-def update(variant: Variant) -> int:
-    return compiler.routine_address(_Update(variant).build())
+def update(recipe: Recipe, dim: int, dtype: torch.dtype, states: States, stochastic: bool) -> int:
+    return compiler.routine_address(_Update(recipe, dim, dtype, states, stochastic).build())
