@@ -11,6 +11,7 @@ from time import perf_counter
 
 import torch
 
+from benchmarks.report import print_header, print_row
 from benchmarks.sides import SIDES, Unsupported
 from benchmarks.workloads import STANDARD, VARIANTS
 
@@ -63,16 +64,6 @@ def compulsory_bytes(w, batch):
     row, state = 4 * w.dim, 4
     forward = indices.nbytes + offsets.nbytes + distinct * row + output
     return forward, output + 2 * distinct * (row + state)
-
-
-def print_row(*cells):
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def print_header(*cells):
-    print()
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
 
 
 def print_times(name, workload, results):

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,19 +9,18 @@ from pathlib import Path
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or folder, and move it to `path` if the block succeeds."""
+    """Yield a scratch file, and move it to `path` if the block succeeds."""
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
+        scratch.touch(exist_ok=False)
+        mode = scratch.stat().st_mode
         yield scratch
-        if scratch.is_file():
-            with scratch.open("rb+") as file:
-                os.fsync(file.fileno())
+        scratch.chmod(mode)  # some writers replace the file with one that only its owner can read
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
         scratch.replace(path)
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        else:
-            scratch.unlink(missing_ok=True)
+        scratch.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

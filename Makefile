@@ -1,0 +1,39 @@
+PYTHON ?= python3
+# The release that the peers are built for. Recloom itself works with 2.11 and later.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint peers bench
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) "$(TORCH)"
+	$(PIP) --editable ".[demo,dev]"
+	touch $@
+
+# TorchRec's own requirements would bring FBGEMM's CUDA build.
+.venv/peers: benchmarks/peers.txt .venv/installed
+	$(PIP) --requirement benchmarks/peers.txt
+	$(PIP) --no-deps torchrec==1.8.0
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/recloom demo
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+peers: .venv/peers
+
+# DATA names a folder of data sets, and adds the benchmark of model quality.
+bench: .venv/peers
+	$(BIN)/python -m benchmarks.embedding
+	$(BIN)/python -m benchmarks.startup
+	$(if $(DATA),$(BIN)/python -m benchmarks.quality "$(DATA)")

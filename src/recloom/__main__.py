@@ -1,0 +1,3 @@
+from recloom.cli import main
+
+main()

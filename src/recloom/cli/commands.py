@@ -1,0 +1,181 @@
+"""The commands' arguments. Each imports what it needs when it runs, so that --help is instant."""
+
+import json
+import math
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from recloom import __version__
+from recloom.errors import UserError
+from recloom.job.out_paths import check_free, check_scores_file, first_free
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+_FILES = "CSV, TSV (either may be gzipped) or Parquet files."
+TrainingFiles = Annotated[list[str] | None, Argument(metavar="DATA...", help=_FILES)]
+Files = Annotated[list[Path], Argument(metavar="DATA...", help=_FILES)]
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="The --out folder of `recloom train`.")]
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", metavar="COL", help="The column to predict. Repeat it for several tasks."),
+]
+ConfigFile = Annotated[
+    Path | None, Option("--config", metavar="FILE", help="A config, as `recloom init` prints.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting, as in model.dim=32. Repeatable."),
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"recloom {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def recloom(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train ranking and click-through models from a raw log file."""
+
+
+@app.command()
+def demo(
+    out: Annotated[
+        Path | None, Option(metavar="RUN", help="The folder to create. [default: runs/demo]")
+    ] = None,
+) -> None:
+    """Train on real MovieLens ratings."""
+    from recloom.cli import output
+    from recloom.job.demo import CREDIT, LABEL, write_movielens
+
+    out = out or first_free(Path("runs/demo"))
+    out = out if out.name else out.absolute()  # "." has no parent of its own
+    check_free(out)
+    data = out.parent / "movielens.csv"
+    write_movielens(data)
+    output.note(f"Wrote {data}: {CREDIT}")
+    train([str(data)], out, [LABEL])
+    again = ["recloom", "train", str(data), "--label", LABEL, "--out", str(first_free(out))]
+    print(f"\nThe same as a command, ready for a file of your own:\n  {shlex.join(again)}")
+
+
+@app.command()
+def init(
+    data: TrainingFiles = None,
+    labels: Labels = None,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+) -> None:
+    """Print the config that `train` would use, as TOML to edit."""
+    from recloom.cli import output
+    from recloom.job.config_reader import read_config
+    from recloom.job.config_writer import config_text
+    from recloom.job.inputs import open_inputs
+
+    flags = {"data.train": data or None, "data.labels": labels or None}
+    settings = read_config(config, assignments or (), flags)
+    with output.working("Reading the data"):
+        inputs = open_inputs(settings)
+    print(config_text(inputs.config, inputs.reasons), end="")
+
+
+@app.command()
+def train(
+    data: TrainingFiles = None,
+    out: Annotated[Path | None, Option(metavar="RUN", help="The folder to create.")] = None,
+    labels: Labels = None,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    valid: Annotated[
+        list[str] | None,
+        Option(metavar="FILE", help="Validate on this file, not on held-out rows. Repeatable."),
+    ] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="dcn (the default) or dlrm.")] = None,
+    epochs: Annotated[int | None, Option(metavar="N", help="The most epochs to run.")] = None,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Rows per step.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Decides all that is random.")] = None,
+) -> None:
+    """Train a model, and keep the best one in a new folder."""
+    from recloom.cli import output
+    from recloom.job.config_reader import read_config
+    from recloom.job.inputs import open_inputs
+
+    if out is None:
+        raise UserError("No run folder. Name one to create with --out.")
+    flags = {
+        "data.train": data or None,
+        "data.valid": valid or None,
+        "data.labels": labels or None,
+        "model.name": model,
+        "training.epochs": epochs,
+        "training.batch_size": batch_size,
+        "training.seed": seed,
+    }
+    settings = read_config(config, assignments or (), flags)
+    check_free(out)
+    with output.working("Reading the data"):
+        inputs = open_inputs(settings)
+    output.show_columns(inputs)
+    with output.working("Encoding the data") as done:
+        from recloom.job import training
+
+        outcome = training.train(inputs, out, lambda data: output.show_data(data, done))
+    print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
+    output.show_metrics(settings.data.labels, outcome.metrics)
+    print(f"The model is in {out}. Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
+
+
+@app.command()
+def evaluate(
+    run: RunFolder,
+    data: Files,
+    as_json: Annotated[bool, Option("--json", help="Print one flat JSON object.")] = False,
+) -> None:
+    """Measure a trained model on labelled files."""
+    from recloom.cli import output
+
+    with output.working("Scoring"):
+        from recloom.job import run_folder, scoring
+
+        saved = run_folder.load_run(run)
+        results = scoring.evaluate(saved, data)
+    if as_json:  # JSON has no NaN
+        print(json.dumps({key: None if math.isnan(x) else x for key, x in results.items()}))
+    else:
+        print(f"{results['rows']:,} rows:")
+        output.show_metrics(saved.config.data.labels, results)
+
+
+@app.command()
+def predict(
+    run: RunFolder,
+    data: Files,
+    out: Annotated[Path, Option(metavar="FILE", help="The .csv or .parquet file to write.")],
+    keep: Annotated[
+        list[str] | None, Option(metavar="COL", help="Copy this column too. Repeatable.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace FILE if it exists.")] = False,
+) -> None:
+    """Score each row of files, which need no labels."""
+    from recloom.cli import output
+
+    check_scores_file(out, data, overwrite)
+    with output.working("Scoring"):
+        from recloom.job import run_folder, scoring
+
+        rows = scoring.predict(run_folder.load_run(run), data, out, keep or [])
+    output.note(f"Wrote {rows:,} rows to {out}.")

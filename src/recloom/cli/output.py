@@ -1,0 +1,75 @@
+"""What the commands print: results to standard output, all else to standard error."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from recloom.data.preparation import Prepared
+    from recloom.job.inputs import Inputs
+
+_METRIC_TITLES = {"auc": "AUC", "logloss": "Log loss", "ne": "NE", "calibration": "Calibration"}
+
+
+def _console(*, stderr: bool) -> Console:
+    # Column names are the user's text, never markup.
+    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 10_000
+    return console
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
+def note(text: str) -> None:
+    _console(stderr=True).print(text, soft_wrap=True)
+
+
+@contextmanager
+def working(text: str) -> Iterator[Callable[[], None]]:
+    """Show a spinner on a terminal, until the block ends or calls what it is given."""
+    console = _console(stderr=True)
+    if console.is_terminal:
+        with console.status(text) as status:
+            yield status.stop
+    else:
+        yield lambda: None
+
+
+def show_columns(inputs: "Inputs") -> None:
+    table = Table("Column", "Role", "Why", box=None, pad_edge=False)
+    for label in inputs.config.data.labels:
+        table.add_row(_printable(label), "label", "")
+    for name, guess in inputs.guesses.items():
+        table.add_row(_printable(name), guess.column.role, guess.reason)
+    _console(stderr=True).print(table)
+    note("To change a role: --set columns.NAME=id (or number, list, ignored)\n")
+
+
+def show_data(data: "Prepared", stop_spinner: Callable[[], None]) -> None:
+    stop_spinner()
+    tables = data.encoder.table_rows
+    note(
+        f"{len(data.train):,} training and {len(data.valid):,} validation rows; "
+        f"{sum(tables.values()):,} embedding rows in {len(tables)} tables."
+    )
+    if data.unlabelled:
+        note(f"Left out {data.unlabelled:,} rows that have no label.")
+
+
+def show_metrics(labels: Sequence[str], metrics: Mapping[str, float]) -> None:
+    table = Table("Label", box=None, pad_edge=False)
+    for title in _METRIC_TITLES.values():
+        table.add_column(title, justify="right")
+    for label in labels:
+        values = (metrics[f"{label}/{metric}"] for metric in _METRIC_TITLES)
+        table.add_row(
+            _printable(label), *("undefined" if math.isnan(x) else f"{x:.4f}" for x in values)
+        )
+    _console(stderr=False).print(table)

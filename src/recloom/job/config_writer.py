@@ -1,0 +1,47 @@
+"""Writing a config as commented TOML."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tomli_w
+from pydantic import BaseModel
+
+from recloom.job.config import Config
+
+_COMMENT_COLUMN = 34
+
+
+def config_text(config: Config, reasons: Mapping[str, str] | None = None) -> str:
+    """`reasons` say, by column, why it has its role."""
+    lines = [_entry("version", config.version), "", *_section("data", config.data), ""]
+    lines += ["[columns]", "# Each is id, number, list or ignored."]
+    for name, column in config.columns.items():
+        options = column.model_dump(exclude_defaults=True)
+        if column.role == "list":
+            options["separator"] = column.separator
+        value = options if len(options) > 1 else column.role
+        lines.append(_entry(name, value, (reasons or {}).get(name)))
+    lines += ["", *_section("model", config.model), "", *_section("training", config.training)]
+    return "\n".join(lines) + "\n"
+
+
+def _section(title: str, section: BaseModel) -> list[str]:
+    fields = type(section).model_fields.items()
+    return [f"[{title}]", *(_entry(key, getattr(section, key), f.description) for key, f in fields)]
+
+
+def _entry(key: str, value: Any, comment: str | None = None) -> str:
+    line = f"{tomli_w.dumps({key: 0}).removesuffix('0' + chr(10))}{_inline(value)}"
+    if comment is None:
+        return line
+    # A comment may quote a file, whose line breaks must not end it.
+    return f"{line:<{_COMMENT_COLUMN}} # {''.join(c if c.isprintable() else ' ' for c in comment)}"
+
+
+def _inline(value: Any) -> str:
+    """tomli_w quotes and escapes, but would spread lists and tables over several lines."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(_entry(key, item) for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")

@@ -1,0 +1,96 @@
+"""Building a config's model and optimizers, and the loss that trains them."""
+
+import re
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from recloom import embedding
+from recloom.data.encoder import Encoder
+from recloom.data.rows import Batch
+from recloom.embedding import EmbeddingCollection, Table
+from recloom.errors import UserError
+from recloom.job.config import Config, TrainingSettings
+from recloom.metrics import MetricSet, Task
+from recloom.models import DLRM, DCNv2
+from recloom.train import StepResult
+
+METRICS = ("auc", "logloss", "ne", "calibration")
+SCORING_BATCH = 4096
+
+RankingModel = DCNv2 | DLRM
+
+
+def build_model(config: Config, encoder: Encoder) -> RankingModel:
+    settings, tables = config.model, {}
+    for number, (column, rows) in enumerate(encoder.table_rows.items()):
+        tables[column] = Table(
+            # A column's name may be anything; a table's becomes a key of the saved weights.
+            f"{number}_{re.sub(r'[^A-Za-z0-9]+', '_', column)}",
+            rows,
+            settings.dim,
+            settings.list_pooling if column in encoder.lists else "sum",
+            dtype=getattr(torch, settings.table_dtype),
+            init_scale=settings.init_scale,
+        )
+    embeddings = EmbeddingCollection(
+        tables.values(),
+        {column: table.name for column, table in tables.items()},
+        index_dtype=getattr(torch, config.data.index_dtype),
+        offset_dtype=getattr(torch, config.data.offset_dtype),
+    )
+    sizes = embeddings, len(encoder.numbers), len(config.data.labels)
+    if settings.name == "dlrm":
+        return DLRM(
+            *sizes, bottom=settings.bottom, hidden=settings.hidden, dropout=settings.dropout
+        )
+    return DCNv2(
+        *sizes,
+        hidden=settings.hidden,
+        cross_layers=settings.cross_layers,
+        cross_rank=settings.cross_rank,
+        dropout=settings.dropout,
+    )
+
+
+def build_optimizers(
+    settings: TrainingSettings, model: RankingModel
+) -> list[torch.optim.Optimizer]:
+    tables = set(model.embeddings.parameters())
+    dense = [parameter for parameter in model.parameters() if parameter not in tables]
+    sparse = getattr(embedding, settings.sparse_optimizer)
+    return [
+        torch.optim.AdamW(dense, settings.lr, weight_decay=settings.weight_decay, fused=True),
+        sparse(
+            model, settings.sparse_lr, weight_decay=settings.sparse_weight_decay, seed=settings.seed
+        ),
+    ]
+
+
+class Objective:
+    """The tasks of a job: their loss and their metrics."""
+
+    def __init__(self, labels: list[str]) -> None:
+        self._labels = labels
+        self.metrics = MetricSet(map(Task, labels), METRICS)
+
+    def step(self, model: nn.Module, batch: Batch) -> StepResult:
+        """The mean log loss over all the labels that are present."""
+        logits = model(batch.dense, batch.sparse)
+        present = ~batch.labels.isnan()
+        count = int(present.sum())
+        loss = functional.binary_cross_entropy_with_logits(
+            logits, batch.labels.nan_to_num(), present.float(), reduction="sum"
+        ) / max(count, 1)
+        if not loss.isfinite():
+            raise UserError(
+                "The model's output is no longer finite: training diverged. Lower training.lr "
+                "and training.sparse_lr."
+            )
+        # In float32, every logit above 17 would become exactly 1.
+        scores = logits.detach().double().sigmoid()
+        return StepResult(loss, self._by_task(scores), self._by_task(batch.labels), count)
+
+    def _by_task(self, values: torch.Tensor) -> dict[str, torch.Tensor]:
+        return dict(zip(self._labels, values.unbind(1), strict=True))

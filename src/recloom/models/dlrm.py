@@ -1,0 +1,62 @@
+"""DLRM (Naumov et al., 2019, "Deep Learning Recommendation Model for Personalization ...").
+
+numbers - bottom MLP -+---------------------------+
+                      +- dot product of each pair -+- top MLP - linear - logits
+embeddings -----------+
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from recloom.embedding import EmbeddingCollection, SparseBatch
+from recloom.models.layers import feature_dims, mlp
+
+
+class DLRM(nn.Module):
+    """Without numbers, the bottom MLP reads a constant, so each embedding still counts alone.
+
+    Args:
+        embeddings: Pooled tables, all of one dim.
+        dense_features: How many numbers a row has.
+        tasks: How many logits to give.
+        bottom: The widths of the bottom MLP, before a last layer of the tables' dim.
+        hidden: The widths of the top MLP.
+        dropout: The share of embedding values and of the top MLP's units dropped in training.
+    """
+
+    pairs: torch.Tensor
+
+    def __init__(
+        self,
+        embeddings: EmbeddingCollection,
+        dense_features: int,
+        tasks: int = 1,
+        *,
+        bottom: Sequence[int] = (64,),
+        hidden: Sequence[int] = (128, 64),
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        dims = feature_dims(embeddings)
+        if len(set(dims)) > 1:
+            raise ValueError(f"DLRM needs tables of one dim, got {sorted(set(dims))}. Use DCNv2.")
+        vectors = len(dims) + 1
+        above, below = torch.triu_indices(vectors, vectors, offset=1)
+        self.register_buffer("pairs", above * vectors + below, persistent=False)
+        self.embeddings, self.dropout = embeddings, nn.Dropout(dropout)
+        # No ReLU after the last layer: dead units there would hide whole embedding columns.
+        widths = [max(dense_features, 1), *bottom]
+        self.bottom = mlp(widths).append(nn.Linear(widths[-1], dims[0]))
+        widths = [dims[0] + len(self.pairs), *hidden]
+        self.top = mlp(widths, dropout)
+        self.head = nn.Linear(widths[-1], tasks)
+
+    def forward(self, dense: torch.Tensor, sparse: SparseBatch) -> torch.Tensor:
+        numbers = self.bottom(dense if dense.shape[1] else dense.new_ones(len(dense), 1))
+        vectors = torch.cat([numbers, self.dropout(self.embeddings.pooled(sparse))], dim=1)
+        vectors = vectors.unflatten(1, (-1, numbers.shape[1]))
+        products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
+        logits: torch.Tensor = self.head(self.top(torch.cat([numbers, products], dim=1)))
+        return logits
