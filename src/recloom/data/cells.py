@@ -104,8 +104,8 @@ class Chunk:
             raise self._bad_cell(
                 name,
                 pc.index(good, False).as_py(),
-                f"is not a number with the decimal mark {column.decimal!r}. Mend or empty the cell, or "
-                f"train with {setting(name, 'missing', 'words')}",
+                f"is not a number with the decimal mark {column.decimal!r}. Mend or empty the "
+                f"cell, or train with {setting(name, 'missing', 'words')}",
             ) from None
         return np.asarray(numbers.to_numpy(zero_copy_only=False), np.float64)
 

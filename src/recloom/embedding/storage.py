@@ -41,7 +41,7 @@ def allocate(
 
 def row_blocks(weight: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
     """Views that cover `weight`, each small enough to hold as float32 rows of `dim`."""
-    return weight.split(max(1, _BLOCK_ELEMENTS // dim))
+    return torch.split(weight, max(1, _BLOCK_ELEMENTS // dim))
 
 
 def create_weight(table: Table) -> torch.Tensor:

@@ -19,7 +19,8 @@ _UNSUPPORTED = {
 
 
 def tables_like(modules: Mapping[str, TorchEmbedding]) -> list[Table]:
-    tables, names = [], {}
+    tables = []
+    names: dict[int, str] = {}
     for name, module in modules.items():
         if not isinstance(module, TorchEmbedding):
             raise TypeError(

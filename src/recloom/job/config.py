@@ -20,7 +20,7 @@ class ModelSettings(Section):
     """The width of every embedding."""
     hidden: list[Count] = Field(default=[128, 64])
     """The widths of the main MLP."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.3
     """The share of embedding values and MLP units dropped in training."""
     cross_layers: Annotated[int, Field(ge=0)] = 2
     """dcn: how many cross layers."""
@@ -60,7 +60,7 @@ class TrainingSettings(Section):
         "LARS",
     ] = "RowwiseAdagrad"
     """The optimizer of the embeddings, from recloom.embedding."""
-    sparse_lr: Rate = 0.02
+    sparse_lr: Rate = 0.05
     """Its learning rate."""
     sparse_weight_decay: Decay = 0.0
     """Its decay, applied to the rows that a batch reads."""

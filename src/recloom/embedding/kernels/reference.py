@@ -74,7 +74,7 @@ def decode(stored: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
     if isinstance(format, torch.dtype):
         return stored.float()
     header = stored[:, :QUANTIZED_HEADER_BYTES].flatten().clone().view(torch.float16)
-    scale, bias = header.view(-1, 2).float().split(1, dim=1)
+    scale, bias = header.view(-1, 2, 1).float().unbind(1)
     codes = stored[:, QUANTIZED_HEADER_BYTES:]
     if format == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)[:, :dim]

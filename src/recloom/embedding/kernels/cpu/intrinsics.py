@@ -5,9 +5,9 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import types
 from numba.extending import intrinsic
 
+types: Any = numba.types  # its annotations lack the pointer types
 _I64 = ir.IntType(64)
 
 Codegen = tuple[Any, Callable[..., Any]]

@@ -26,7 +26,7 @@ def vector(element: Type, width: int | None) -> Type:
 def _arithmetic(integer: str, floating: str = "", swap: bool = False) -> Callable[..., "Value"]:
     def method(self: "Value", other: "Value | float") -> "Value":
         if not isinstance(other, Value | int | float):
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         left, right = self.unify(other)[:: -1 if swap else 1]
         builder = self.function.builder
         if self.element == F32:

@@ -3,6 +3,9 @@
 Arrays are passed as addresses. `next_task` is the counter from which threads claim work.
 """
 
+import ctypes
+from typing import Any, cast
+
 import numpy as np
 
 from recloom.embedding.layout import record_type
@@ -100,7 +103,9 @@ SCRATCH = record_type(
 )
 
 
-# The same blocks as C structs, which Python fills several times faster than NumPy records.
-Check, Call, GradientBlock, Update = map(
-    np.ctypeslib.as_ctypes_type, (CHECK, CALL, GRADIENT, UPDATE)
-)
+def _struct(record: np.dtype[Any]) -> type[ctypes.Structure]:
+    """The same block as a C struct, which Python fills several times faster than a NumPy record."""
+    return cast(type[ctypes.Structure], np.ctypeslib.as_ctypes_type(record))
+
+
+Check, Call, GradientBlock, Update = map(_struct, (CHECK, CALL, GRADIENT, UPDATE))

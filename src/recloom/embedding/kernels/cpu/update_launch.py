@@ -76,7 +76,7 @@ def update(
 
 def _gradient_block(gradient: Gradient) -> ctypes.Structure:
     lookups = gradient.lookups
-    block: ctypes.Structure = GradientBlock(
+    return GradientBlock(
         features=lookups.layout.address,
         rows=lookups.rows.data_ptr(),
         offsets=lookups.offsets.data_ptr(),
@@ -84,7 +84,6 @@ def _gradient_block(gradient: Gradient) -> ctypes.Structure:
         source=gradient.values.data_ptr(),
         skipped=lookups.skipped,
     )
-    return block
 
 
 def _table_records(

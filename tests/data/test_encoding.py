@@ -1,0 +1,110 @@
+"""Vocabularies, quantiles, the split, the cache and the loader."""
+
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recloom.data import source
+from recloom.data.encoder import Quantiles
+from recloom.data.loader import Loader
+from recloom.data.preparation import Dataset
+from recloom.data.sampling import held_out, shuffled
+from recloom.data.settings import Column, DataSettings
+from recloom.data.vocabulary import Vocabulary
+
+words = st.lists(st.text("aé\0", max_size=4), max_size=60)
+
+
+def text(values):
+    return pa.array(["padding", *values], pa.large_string())[1:]
+
+
+@given(st.lists(words, max_size=4), words, st.integers(1, 3))
+def test_a_vocabulary_agrees_with_a_counter(batches, queries, min_count):
+    vocabulary = Vocabulary()
+    for batch in batches:
+        vocabulary.count(text(batch))
+    counts = Counter(word for batch in batches for word in batch)
+    expected = [word for word, count in counts.most_common() if count >= min_count]
+    frequent = vocabulary.frequent(min_count)
+    assert frequent.ids.to_pylist() == expected
+    numbers = [expected.index(word) + 1 if word in expected else 0 for word in queries]
+    assert frequent.look_up(text(queries)).tolist() == numbers
+
+
+def test_quantiles_resist_outliers_and_ties():
+    sample = np.concatenate([np.zeros(9000), np.arange(1, 1000), [1e300, np.inf, np.nan]])
+    quantiles = Quantiles.fit(sample, bins=8)
+    probes = np.array([-np.inf, 0, 10, 500, 990, np.inf])
+    assert np.all(np.diff(quantiles.scaled(probes)[1:]) > 0)
+    assert np.abs(quantiles.scaled(probes)).max() <= 1
+    assert len(set(quantiles.binned(probes))) >= 4
+    assert quantiles.scaled(np.array([np.nan])) == quantiles.binned(np.array([np.nan])) == 0
+
+
+@given(st.integers(1, 3000), st.integers(0, 99))
+def test_a_shuffle_is_a_permutation(count, seed):
+    assert sorted(shuffled(np.arange(count), count, (seed, 0))) == list(range(count))
+
+
+def test_a_sorted_file_gives_mixed_batches_and_an_even_split():
+    batches = shuffled(np.arange(100_000), 100_000, (0, 0)).reshape(-1, 500) < 50_000
+    assert batches.mean(1).std() == pytest.approx(0.5 / 500**0.5, rel=0.2)
+    held = held_out(0, 10_000, 0.1, seed=3)
+    for part in (held[:500], held[::10], held[3::4]):
+        assert part.mean() == pytest.approx(0.1, abs=0.01)
+
+
+COLUMNS = {"user": Column(role="id"), "x": Column(role="number"), "tags": Column(role="list")}
+
+
+def prepare(tmp_path, **options):
+    """Row i has its own user, the number i, and i % 3 copies of its own tag."""
+    lines = [f"{i % 2},u{i},{i},{'|'.join([f't{i}'] * (i % 3))}\n" for i in range(200)]
+    (tmp_path / "a.csv").write_text("y,user,x,tags\n" + "".join(lines) + ",nobody,5,none\n")
+    settings = DataSettings(labels=["y"], min_count=1, **options)
+    files = [source.Source(tmp_path / "a.csv", settings, ["y"])]
+    return Dataset(files, [], settings, COLUMNS, seed=0).prepare(tmp_path / "cache")
+
+
+def test_nothing_is_learnt_from_validation_rows(tmp_path):
+    data = prepare(tmp_path)
+    training = np.flatnonzero(~held_out(0, 200, 0.1, 0))
+    assert (len(data.train), len(data.valid), data.unlabelled) == (
+        len(training),
+        200 - len(training),
+        1,
+    )
+    assert data.encoder.vocabularies["user"].ids.to_pylist() == [f"u{i}" for i in training]
+    assert set(data.encoder.quantiles["x"].values) <= set(training)
+    assert not data.valid.ids[:, 0].any()
+    assert not data.valid.lists[0][0].any()
+
+
+@pytest.mark.parametrize(("index", "offset"), [("int32", "int64"), ("int64", "int32")])
+def test_each_pass_gives_every_row_whole_in_a_new_order(tmp_path, monkeypatch, index, offset):
+    monkeypatch.setattr(source, "CHUNK_ROWS", 37)
+    data = prepare(tmp_path, index_dtype=index, offset_dtype=offset)
+    assert isinstance(data.train.ids.base, np.memmap)
+    assert data.train.ids.dtype == index
+    users, tags = (data.encoder.vocabularies[name].ids.to_pylist() for name in ("user", "tags"))
+    loader, orders = Loader(data.train, data.encoder, 32, seed=1), ([], [])
+    for order in orders:
+        for dense, sparse, labels in loader:
+            assert sparse.keys == ("user", "x", "tags")
+            assert sparse.indices.dtype == getattr(torch, index)
+            assert sparse.offsets.dtype == getattr(torch, offset)
+            bags = sparse.indices.split(sparse.offsets.diff().tolist())
+            for row, size in enumerate([len(labels)] * len(labels)):
+                i = int(users[bags[row] - 1][1:])
+                assert [tags[id - 1] for id in bags[2 * size + row]] == [f"t{i}"] * (i % 3)
+                assert labels[row] == i % 2
+                assert dense[row].item() == pytest.approx(i / 100 - 1, abs=0.03)
+                order.append(f"u{i}")
+    assert sorted(orders[0]) == sorted(orders[1]) == sorted(users)
+    assert orders[0] != orders[1] != users
