@@ -48,6 +48,7 @@ def infer(tmp_path, name, values):
         ("x", ["r1", "r2", "r3"], "ignored"),
         ("x", list(range(50)), "ignored"),
         ("x", ["2024-01-02 10:00", "2024-01-03", "2024-01-03"], "ignored"),
+        ("x", ["Mar 5, 2024", "5 March 2024", "5-Mar-24", "Mar 5, 2024"], "ignored"),
         ("x", [{"a": 1}, {"a": 2}], "ignored"),
         ("x", [[0.5, 0.25], [1.5, 2.0]], "ignored"),
     ],
@@ -67,6 +68,14 @@ def test_the_whole_file_counts_not_just_its_head(tmp_path, monkeypatch):
 def test_a_comma_between_digits_is_not_guessed_at(tmp_path):
     with pytest.raises(UserError, match=r"'1,5'.*decimal comma.*if a list"):
         infer(tmp_path, "x", ["1,5", "2", "3,25"])
+
+
+@pytest.mark.parametrize(
+    "values", [["$1.50", "$20"], ["12.5 kg", "3.0 kg"], ["1 204", "17", "9 000"]]
+)
+def test_decorated_numbers_are_not_taken_for_ids(tmp_path, values):
+    with pytest.raises(UserError, match="look like numbers with units or separators"):
+        infer(tmp_path, "x", values)
 
 
 def chunk(values):
@@ -112,7 +121,9 @@ def test_numbers_and_labels():
 def test_bad_cells_are_located():
     with pytest.raises(UserError, match=r"a.csv, data row 102, column 'x': '2' is not a label"):
         chunk(["1", "2"]).labels(["x"])
-    with pytest.raises(UserError, match=r"data row 103, column 'x': '1.5' is not a number"):
+    with pytest.raises(UserError, match=r"data row 103, column 'x': '1.5' is not a plain number"):
         chunk(["1", "", "1.5"]).numbers("x", Column(role="number", decimal=","))
+    with pytest.raises(UserError, match=r"data row 102, column 'x': 'about 12' is not"):
+        chunk(["unknown", "about 12"]).numbers("x", Column(role="number", words="missing"))
     with pytest.raises(UserError, match="cannot be read as a single value"):
         chunk([[1]]).ids("x")

@@ -92,6 +92,7 @@ MANY = CLEAN + "".join(f"1,u{number},t\n" for number in range(150_000))
         (MANY + "1,2\n1,2,3\n", "line 150004: expected 3 cells"),
         (CLEAN + '1,2,"open\n0,3,4\n', "line 4: a quoted cell does not end"),
         ("Export of May\n" + CLEAN, "begins with 'Export of May'"),
+        ("Export,,\n" + CLEAN, "begins with 'Export'"),
         ("y,a,a\n1,2,3\n", "several columns named 'a'"),
         (CLEAN.encode("utf-16"), "UTF-16"),
         (CLEAN.replace("x", "é").encode("cp1252"), "line 3: this is not UTF-8"),

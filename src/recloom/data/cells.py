@@ -16,6 +16,7 @@ from recloom.data.settings import Column
 from recloom.errors import UserError
 
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+DIGIT_PATTERN = r"\p{N}"
 # In numbers and labels only. As an id, "NA" is as good a value as any other.
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "\\n")
 _LABEL_WORDS = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
@@ -93,19 +94,24 @@ class Chunk:
             if column.decimal == ",":
                 # Here a point would group thousands; a semicolon makes that fail to parse.
                 text = pc.replace_substring(pc.replace_substring(text, ".", ";"), ",", ".")
-            if column.words == "missing":
-                values = pc.if_else(pc.match_substring_regex(text, NUMBER_PATTERN), text, None)
-            else:
-                values = pc.if_else(is_missing(text), None, text)
+            missing = is_missing(text)
+            if column.words == "missing":  # but "12 kg" is a number that would be lost
+                missing = pc.invert(
+                    pc.match_substring_regex(text, f"{DIGIT_PATTERN}|{NUMBER_PATTERN}")
+                )
+            values = pc.if_else(missing, None, text)
         try:
             numbers = values.cast(pa.float64(), safe=False)
         except pa.ArrowInvalid:
             good = pc.match_substring_regex(values, NUMBER_PATTERN).fill_null(True)
+            position = pc.index(good, False).as_py()
+            is_word = not any(map(str.isnumeric, values[position].as_py()))
+            option = setting(name, "missing", "words") if is_word else setting(name, "id")
             raise self._bad_cell(
                 name,
-                pc.index(good, False).as_py(),
-                f"is not a number with the decimal mark {column.decimal!r}. Mend or empty the "
-                f"cell, or train with {setting(name, 'missing', 'words')}",
+                position,
+                f"is not a plain number with the decimal mark {column.decimal!r}. Mend or empty "
+                f"the cell, or train with {option}",
             ) from None
         return np.asarray(numbers.to_numpy(zero_copy_only=False), np.float64)
 

@@ -47,16 +47,24 @@ def sniff(path: Path, settings: DataSettings, expected: Collection[str]) -> Dial
     delimiter = max(tables, key=lambda mark: _fit(tables[mark], mark, expected))
     first, *rest = rows = tables[delimiter] or [[""]]
     named = bool(set(first) & set(expected))
-    wider_below = any(len(row) > 1 for table in tables.values() for row in table[1:])
-    if len(first) == 1 and wider_below and not named:
-        raise UserError(
-            f"{path} begins with {first[0][:60]!r}, which has fewer cells than the rows below. "
-            "Remove any lines above the header, or use --set data.delimiter=..."
-        )
+    if not named and settings.header is not False:
+        _refuse_title_rows(path, first, tables.values(), expected)
     header = settings.header
     if header == "auto":
         header = named or _looks_like_names(first, rest)
     return Dialect(gzipped, delimiter, len(rows[0]), blank_lines, first if header else None)
+
+
+def _refuse_title_rows(
+    path: Path, first: list[str], tables: Collection[list[list[str]]], expected: Collection[str]
+) -> None:
+    below = [row for rows in tables for row in rows[1:10]]
+    wider = len(first) == 1 and any(len(row) > 1 for row in below)
+    if wider or (expected and any(set(expected) <= set(row) for row in below)):
+        raise UserError(
+            f"{path} begins with {first[0][:60]!r}, which does not fit the rows below. "
+            "Remove any lines above the header, or use --set data.delimiter=..."
+        )
 
 
 def _head(path: Path) -> tuple[str, bool]:

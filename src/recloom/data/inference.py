@@ -21,7 +21,13 @@ _ID_WORD = re.compile(
     "|movie|ad|campaign|advertiser|publisher|creative|customer|seller|shop|store|brand|category"
     "|site|app|device|session|query|author|artist|song|track|video|article"
 )
-_DATE = r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./-]\d\d?[./-]\d{4})([T ,]+\d\d?:\d\d.*)?$"
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = (
+    rf"(?i)^(\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[./-]\d\d?[./-]\d{{4}}|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}"
+    rf"|{_MONTH} \d\d?,? \d{{4}})([T ,]+\d\d?:\d\d.*)?$"
+)
+# With a currency, a percent sign, a unit after a fraction, or spaces between thousands.
+_DECORATED_NUMBER = r"^-?(\p{Sc} ?[\d.,]+|[\d.,]+ ?[\p{Sc}%]|\d+[.,]\d+ ?\pL{1,4}|\d{1,3}([\p{Zs}']\d{3})+([.,]\d+)?)$"
 _COMMA_NUMBER = (
     r"^[+-]?(\d+(,\d+)?([eE][+-]?\d+)?|\d{1,3}(\.\d{3})+(,\d+)?|\d{1,3}(,\d{3})+(\.\d+)?)$"
 )
@@ -129,6 +135,16 @@ def _guess_number(name: str, text: pa.Array, word: str | None, semicolons: bool)
             f"{cells.setting(name, 'number')} {cells.setting(name, ',', 'decimal')}; if a list, "
             f"{cells.setting(name, 'list')} {cells.setting(name, ',', 'separator')}. "
             "Thousands separators must be removed."
+        )
+    if (
+        _share(text, _DECORATED_NUMBER)
+        and _share(text, f"{_DECORATED_NUMBER}|{_COMMA_NUMBER}|{cells.NUMBER_PATTERN}") == 1
+    ):
+        example = text.filter(pc.match_substring_regex(text, _DECORATED_NUMBER))[0].as_py()
+        raise UserError(
+            f"Column {name!r} holds values such as {example!r}, which look like numbers with units "
+            f"or separators. Write them as plain numbers, or add {cells.setting(name, 'id')} "
+            "(or list, or ignored)."
         )
     numeric = pc.match_substring_regex(text, cells.NUMBER_PATTERN)
     numbers = text.filter(numeric)
