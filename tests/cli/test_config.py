@@ -36,7 +36,8 @@ def test_any_text_survives_writing(names):
 
 def test_flags_outrank_set_which_outranks_the_file(tmp_path):
     (tmp_path / "a.toml").write_text(
-        'data.train = ["a.csv"]\nmodel = {dim = 4, dropout = 0}\ntraining.seed = 1\ncolumns.x = "list"'
+        'data.train = ["a.csv"]\nmodel = {dim = 4, dropout = 0}\n'
+        'training.seed = 1\ncolumns.x = "list"'
     )
     assignments = ["model.dim=8", "training.seed=2", "columns.x.separator=,", "data.delimiter=\\t"]
     config = read_config(tmp_path / "a.toml", assignments, {"training.seed": 0, "model.name": None})

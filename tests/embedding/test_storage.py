@@ -30,6 +30,15 @@ def test_a_file_trains_like_memory_and_opens_again(tmp_path, dtype):
     assert list(tmp_path.iterdir()) == [table.path]
 
 
+def test_large_tables_and_outputs_are_ordinary_tensors():
+    op = BatchedEmbedding([Table("t", 70_000, 128, "none", init_scale=0)])
+    optimizer = SGD(op, lr=1)
+    op(torch.arange(70_000), torch.tensor([0, 70_000])).mul_(3).sum().backward()
+    optimizer.step()
+    assert copy.deepcopy(op).weight("t").eq(-3).all()
+    assert op.share_memory()(*bags([5])).eq(-3).all()
+
+
 def test_loading_writes_to_the_file_and_a_copy_does_not(tmp_path):
     table = Table("t", 5, 7, path=tmp_path / "t")
     op = BatchedEmbedding([table])

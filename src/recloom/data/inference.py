@@ -23,11 +23,14 @@ _ID_WORD = re.compile(
 )
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = (
-    rf"(?i)^(\d{{4}}[-/]\d\d?[-/]\d\d?|\d\d?[./-]\d\d?[./-]\d{{4}}|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}"
-    rf"|{_MONTH} \d\d?,? \d{{4}})([T ,]+\d\d?:\d\d.*)?$"
+    r"(?i)^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./-]\d\d?[./-]\d{4}"
+    rf"|\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([T ,]+\d\d?:\d\d.*)?$"
 )
 # With a currency, a percent sign, a unit after a fraction, or spaces between thousands.
-_DECORATED_NUMBER = r"^-?(\p{Sc} ?[\d.,]+|[\d.,]+ ?[\p{Sc}%]|\d+[.,]\d+ ?\pL{1,4}|\d{1,3}([\p{Zs}']\d{3})+([.,]\d+)?)$"
+_DECORATED_NUMBER = (
+    r"^-?(\p{Sc} ?[\d.,]+|[\d.,]+ ?[\p{Sc}%]|\d+[.,]\d+ ?\pL{1,4}"
+    r"|\d{1,3}([\p{Zs}']\d{3})+([.,]\d+)?)$"
+)
 _COMMA_NUMBER = (
     r"^[+-]?(\d+(,\d+)?([eE][+-]?\d+)?|\d{1,3}(\.\d{3})+(,\d+)?|\d{1,3}(,\d{3})+(\.\d+)?)$"
 )

@@ -158,16 +158,13 @@ class Operator(nn.Module):
     ) -> torch.Tensor:
         raise NotImplementedError
 
-    def _weights(self) -> list[torch.Tensor]:
-        modules: Any = self._modules.values()
-        # `module.weight` would go through nn.Module.__getattr__, at ten times the cost.
-        return [(module._parameters or module._buffers)["weight"] for module in modules]
-
     def _checked_tables(self) -> Tables:
         """The live tables. Kernels get bare addresses, and anyone may have replaced a tensor."""
-        weights = self._weights()
-        addresses = list(map(torch.Tensor.data_ptr, weights))
-        if self._checked is not None and self._checked[0] == addresses:
+        modules: Any = self._modules.values()
+        # `module.weight` would go through nn.Module.__getattr__, at ten times the cost.
+        weights = [(module._parameters or module._buffers)["weight"] for module in modules]
+        identity = [*map(torch.Tensor.data_ptr, weights), *map(id, weights)]
+        if self._checked is not None and self._checked[0] == identity:
             return self._checked[1]
         for table, weight in zip(self.tables, weights, strict=True):
             shape, device = self._table_module(table.name).shape, weights[0].device
@@ -184,8 +181,8 @@ class Operator(nn.Module):
                     f"{weight.dtype} on {weight.device} with strides {weight.stride()}."
                 )
         formats = [self._formats[weight.dtype] for weight in weights]
-        tables = Tables(self._features, [weight.detach() for weight in weights], formats)
-        self._checked = addresses, tables
+        tables = Tables(self._features, weights, [weight.detach() for weight in weights], formats)
+        self._checked = identity, tables
         return tables
 
     def __getstate__(self) -> dict[str, Any]:

@@ -90,7 +90,9 @@ class BatchedEmbedding(Operator):
     ) -> torch.Tensor:
         if not torch.is_grad_enabled():
             return kernels.forward(lookups, tables)
-        trainable = frozenset([i for i, w in enumerate(self._weights()) if w.requires_grad])
+        trainable = frozenset(
+            [i for i, weight in enumerate(tables.parameters) if weight.requires_grad]
+        )
         call = Call(kernels, lookups, tables, self._pending, trainable)
         output: torch.Tensor = Lookup.apply(ANCHOR if trainable else None, per_sample_weights, call)
         return output

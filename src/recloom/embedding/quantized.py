@@ -71,7 +71,7 @@ def quantize(module: nn.Module, bits: int = 8) -> nn.Module:
 
 def _encode(table: Table, weight: torch.Tensor, bits: int) -> torch.Tensor:
     shape = (table.rows, quantized_row_bytes(table.dim, bits))
-    result = storage.allocate(shape, torch.uint8, weight.device)
+    result = storage.zeros(shape, torch.uint8, weight.device)
     top = 2**bits - 1
     blocks = (storage.row_blocks(tensor, table.dim) for tensor in (weight, result))
     for source, target in zip(*blocks, strict=True):

@@ -1,6 +1,6 @@
 """The memory behind tables and optimizer state: RAM on huge pages, or a mapped file."""
 
-import ctypes
+import contextlib
 import json
 import math
 import mmap
@@ -23,20 +23,26 @@ _HUGE_PAGE = 2 << 20
 _BLOCK_ELEMENTS = 1 << 22
 
 
-def allocate(
+def zeros(
     shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None = None
 ) -> torch.Tensor:
-    """An uninitialised tensor meant for random access, where small pages would miss the TLB."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        # Only advice: a kernel that declines leaves ordinary pages.
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(tensor.data_ptr() + skip),
-            ctypes.c_size_t(tensor.nbytes - skip),
-            mmap.MADV_HUGEPAGE,
-        )
-    return tensor
+    """Zeros on huge pages where the system has them, which halves the cost of a random read."""
+    device = device or torch.get_default_device()
+    count = math.prod(shape)
+    size = count * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    try:
+        mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError(
+            f"Cannot allocate {size:,} bytes for a {list(shape)} tensor. A table that is larger "
+            "than memory needs a path."
+        ) from None
+    with contextlib.suppress(OSError):  # only advice, which a kernel may lack
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    skip = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    return torch.frombuffer(mapping, dtype=dtype, count=count, offset=skip).view(shape).detach()
 
 
 def row_blocks(weight: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
@@ -56,8 +62,8 @@ def create_weight(table: Table) -> torch.Tensor:
         return weight
 
     if table.path is None:
-        weight = allocate(shape, table.dtype)
-        return initialise(weight) if scale else weight.zero_()
+        weight = zeros(shape, table.dtype)
+        return initialise(weight) if scale else weight
     path = Path(table.path)
     if not path.exists():
         _create_file(path, table, initialise if scale else None)
@@ -69,7 +75,7 @@ def create_weight(table: Table) -> torch.Tensor:
 def create_state(table: Table, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
     """Zeroed float32 optimizer state; for a table in a file, in a nameless file beside it."""
     if table.path is None:
-        return allocate(shape, torch.float32, device).zero_()
+        return zeros(shape, torch.float32, device)
     with tempfile.TemporaryFile(dir=Path(table.path).parent) as file:
         _reserve(file, math.prod(shape) * 4, table)
         return _map(file, shape, torch.float32, 0, random_access=True)

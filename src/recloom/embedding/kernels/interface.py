@@ -44,7 +44,8 @@ class Tables:
     """An operator's checked tables. It is reused for as long as their memory stays the same."""
 
     features: Features
-    weights: Sequence[torch.Tensor]  # detached, so that replacing a parameter cannot free them
+    parameters: Sequence[torch.Tensor]
+    weights: Sequence[torch.Tensor]  # detached, so that giving a parameter new data frees nothing
     formats: Sequence[Format]
     cache: dict[object, Any] = field(default_factory=dict)  # for what kernels derive from these
 

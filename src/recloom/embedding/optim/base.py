@@ -170,8 +170,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         groups = {id(w): i for i, group in enumerate(self.param_groups) for w in group["params"]}
         members: dict[tuple[int, int], dict[int, dict[str, Any]]] = {}
         for number in sorted(numbers):
-            table = operator.tables[number]
-            weight = operator.weight(table.name)
+            table, weight = operator.tables[number], tables.parameters[number]
             if id(weight) not in groups:
                 raise RuntimeError(
                     f"Table {table.name!r} was replaced after this optimizer was created. "

@@ -1,10 +1,12 @@
 """The `Kernels` interface on the CPU: fills the argument blocks and launches the drivers."""
 
 import ctypes
+import math
 from collections.abc import Callable
 
 import torch
 
+from recloom.embedding import storage
 from recloom.embedding.kernels.cpu import lookup_drivers, lookup_routines, threads
 from recloom.embedding.kernels.cpu.records import LOOKAHEAD, Call, Check
 from recloom.embedding.kernels.cpu.update_launch import update
@@ -91,7 +93,11 @@ def _walk(
 
 
 def forward(lookups: Lookups, tables: Tables) -> torch.Tensor:
-    output = _empty(lookups.layout.shape)
+    shape = lookups.layout.shape
+    # malloc maps a block this large afresh each time, and small pages would fault for longer
+    # than the lookup takes.
+    fresh = math.prod(shape) * 4 >= 32 << 20
+    output = storage.zeros(shape, torch.float32, _CPU) if fresh else _empty(shape)
     _walk(lookup_routines.forward, lookups, tables, None, output)
     return output
 

@@ -1,0 +1,56 @@
+"""The examples in the README and docs/ run as written."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pyarrow.csv
+import pytest
+
+from recloom.job.config import Config
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+def pages_with(language):
+    having = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", having, ids=lambda page: page.name)
+
+
+@pages_with("python")
+def test_python(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
+
+
+@pages_with("toml")
+def test_configs(page):
+    for block in blocks(page, "toml"):
+        assert Config.model_validate(tomllib.loads(block)) != Config()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "docs" / "commands.md"], ids=["readme", "commands"]
+)
+def test_commands(page, recloom, log, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pyarrow.csv.write_csv(log[:600], "clicks.csv")
+    pyarrow.csv.write_csv(log[600:700], "new_clicks.csv")
+    for line in re.findall(r"^recloom (.*)", "".join(blocks(page, "sh")), re.M):
+        command, _, target = line.partition(" > ")
+        output = recloom(*shlex.split(command)).out
+        if target:
+            Path(target).write_text(output, "utf-8")
+    assert list(tmp_path.glob("scores.*"))
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
