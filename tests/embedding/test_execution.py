@@ -88,6 +88,23 @@ def test_forked_data_loader_workers_can_look_up():
     assert [torch.equal(output, expected) for output in loader] == [True] * 4
 
 
+FORK = """
+import multiprocessing, torch
+from recloom.embedding import BatchedEmbedding, Table
+torch.set_num_threads(2)
+op = BatchedEmbedding([Table("t", 100_000, 64)])  # starts PyTorch's threads
+inputs = torch.arange(2000), torch.arange(2001)
+child = multiprocessing.get_context("fork").Process(target=lambda: op(*inputs), daemon=True)
+child.start()
+child.join(60)
+assert child.exitcode == 0
+"""
+
+
+def test_a_child_forked_before_the_first_lookup_does_not_hang():
+    assert subprocess.run([sys.executable, "-c", FORK], timeout=120).returncode == 0
+
+
 STEP = """
 import numba.core.caching, torch
 from recloom.embedding import *

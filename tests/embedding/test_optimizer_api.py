@@ -183,13 +183,16 @@ def test_forgetting_the_optimizer_is_an_error(op):
 
 
 @pytest.mark.parametrize("zero_grad", [False, True])
+@pytest.mark.filterwarnings("error")
 def test_forgetting_to_step_is_a_warning(op, zero_grad):
-    optimizer = SGD(op)
-    for _ in range(99):
+    stepped, forgotten = SGD(op, tables=["a"]), SGD(op, tables=["b"])
+    sum(op(*bags([1], [2])).sum() for _ in range(120)).backward()
+    for _ in range(98):
         backward(op)
+        stepped.step()
         if zero_grad:
-            optimizer.zero_grad()
-    with pytest.warns(UserWarning, match="100 backward passes and no update"):
+            forgotten.zero_grad()
+    with pytest.warns(UserWarning, match="'b' has had 100 backward passes and no update"):
         backward(op)
 
 
@@ -225,13 +228,60 @@ def test_asking_only_for_the_weights_gradient_leaves_the_tables_alone(op):
     assert moved(op) == [0, 0]
 
 
-def test_weights_get_no_gradient_from_tables_that_have_since_changed(op):
+@pytest.mark.parametrize("change", ["step", "share_memory"])
+def test_weights_get_no_gradient_from_tables_that_have_since_changed(op, change):
     optimizer = SGD(op)
     stale = op(*bags([1], [2]), torch.ones(2, requires_grad=True))
     backward(op)
-    optimizer.step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    optimizer.step() if change == "step" else op.share_memory()
+    with pytest.raises(RuntimeError, match="changed or moved between this lookup and its backward"):
         stale.sum().backward()
+
+
+@pytest.mark.parametrize("lookup_first", [False, True])
+def test_a_gradient_that_a_dense_parameter_shares_is_copied(op, lookup_first):
+    optimizer, bias = SGD(op, lr=1), nn.Parameter(torch.zeros(6))
+    for _ in range(2):
+        early = bias.view(1, 6)
+        output = op(*bags([1], [2]))
+        (
+            (output + (bias.view(1, 6) if lookup_first else early)) * torch.ones(1, 6)
+        ).sum().backward()
+    nn.utils.clip_grad_norm_([bias], 1e-3)
+    optimizer.step()
+    assert moved(op) == [2, 2]
+
+
+def test_a_gradient_that_nobody_shares_is_not_copied(op):
+    optimizer, seen = SGD(op), []
+    output = op(*bags([1], [2]))
+    output.register_hook(lambda gradient: seen.append(gradient.data_ptr()))
+    output.view(2, 3).tanh().sum().backward()
+    [([gradient], _)] = op._pending.waiting_for(frozenset({0, 1}))
+    assert [gradient.values.data_ptr()] == seen
+    optimizer.step()
+
+
+def test_saved_tensor_hooks_cannot_reach_what_the_kernels_trust(op):
+    optimizer = SGD(op, lr=1)
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+        output = op(*bags([1], [2]), torch.ones(2, requires_grad=True))
+    output.sum().backward(retain_graph=True)
+    output.sum().backward()
+    with pytest.raises(RuntimeError, match="retain_graph"):
+        output.sum().backward()
+    optimizer.step()
+    assert moved(op) == [2, 2]
+
+
+def test_gradients_that_no_step_would_apply_are_reported(op):
+    optimizer = SGD(op)
+    stand_in = {"a.weight": torch.zeros(4, 3, requires_grad=True)}
+    with pytest.raises(RuntimeError, match="'a' got a gradient, but no sparse optimizer"):
+        torch.func.functional_call(op, stand_in, bags([1], [2])).sum().backward()
+    (op(*bags([1], [2])).sum() + op.weight("a").sum()).backward()
+    with pytest.warns(UserWarning, match=r"has a dense .grad"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize(

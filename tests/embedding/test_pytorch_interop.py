@@ -117,6 +117,29 @@ def test_lookups_without_gradients_need_no_optimizer(mode):
     assert_close(op.weight("t")[1], output[0] - 1)
 
 
+def test_built_on_the_meta_device():
+    with torch.device("meta"):
+        op = BatchedEmbedding([Table("t", 100, 4)])
+    with pytest.raises(ValueError, match="to_empty"):
+        op(*bags([1]))
+    op.to_empty(device="cpu").get_submodule("t").reset_parameters()
+    assert 0 < op(*bags([1])).abs().max() <= 0.1
+
+
+def test_a_whole_step_can_be_compiled():
+    op = BatchedEmbedding([Table("t", 9, 2, init_scale=0)])
+    optimizer = SGD(op, lr=1)
+
+    @torch.compile(backend="aot_eager")
+    def step(indices, offsets):
+        (op(indices, offsets) * 2).sum().backward()
+        optimizer.step()
+
+    for size in (4, 5, 6):
+        step(torch.arange(size), torch.arange(size + 1))
+    assert op.weight("t")[3:7, 0].tolist() == [-6, -4, -2, 0]
+
+
 class Model(nn.Module):
     def __init__(self, collection):
         super().__init__()

@@ -43,10 +43,13 @@ def test_loading_writes_to_the_file_and_a_copy_does_not(tmp_path):
     table = Table("t", 5, 7, path=tmp_path / "t")
     op = BatchedEmbedding([table])
     op.load_state_dict({"t.weight": torch.ones(5, 7)})
-    copy.deepcopy(op).weight("t").data.zero_()
+    copy.deepcopy(op).half().weight("t").data.zero_()
     assert BatchedEmbedding([table]).weight("t").eq(1).all()
     with pytest.raises(ValueError, match="part it from that file"):
         op.half()
+    op.load_state_dict({"t.weight": torch.ones(5, 7)}, assign=True)
+    with pytest.raises(ValueError, match="parted from its file"):
+        op(*bags([1]))
 
 
 @pytest.mark.parametrize(
@@ -74,7 +77,7 @@ def test_a_table_too_large_for_the_disk_leaves_nothing(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.posix_fallocate", full, raising=False)
-    with pytest.raises(OSError, match="'t': cannot reserve"):
+    with pytest.raises(OSError, match=r"Cannot reserve .* for the table in"):
         BatchedEmbedding([Table("t", 5, 7, path=tmp_path / "t")])
     assert not list(tmp_path.iterdir())
 

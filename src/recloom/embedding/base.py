@@ -1,16 +1,18 @@
 """What the trainable and the quantized operator share: the call, and its checks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import nn
 
-from recloom.embedding import inputs
+from recloom.embedding import inputs, storage
 from recloom.embedding.kernels import KernelChoice, select
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.layout import Features, Layout
 from recloom.embedding.table import Table
+from recloom.embedding.uncompiled import uncompiled
 from recloom.errors import suggest
 
 BadIds = Literal["raise", "skip"]
@@ -25,10 +27,45 @@ class TableModule(nn.Module):
         super().__init__()
         self.table = table
         self.shape = weight.shape
+        self.file = None if table.path is None else Path(table.path).absolute()
+        self._address = weight.data_ptr()
         if weight.is_floating_point():
             self.weight = nn.Parameter(weight)
         else:
             self.register_buffer("weight", weight)
+
+    def reset_parameters(self) -> None:
+        """Draw the rows again, as after `to_empty`."""
+        if self.weight.is_floating_point():
+            storage.initialise(self.weight.detach(), self.table)
+
+    def check(self, dtypes: Collection[torch.dtype], device: torch.device) -> None:
+        """Kernels get a bare address, and anyone may have replaced the tensor."""
+        weight, name = self.weight, self.table.name
+        if weight.is_meta:
+            raise ValueError(
+                f"Table {name!r} is on the meta device. Call to_empty(), then load it."
+            )
+        if not (
+            weight.shape == self.shape
+            and weight.dtype in dtypes
+            and weight.device == device
+            and weight.is_contiguous()
+            and weight.untyped_storage().nbytes() >= weight.nbytes
+        ):
+            raise ValueError(
+                f"Table {name!r} must be a contiguous {list(self.shape)} tensor on {device} with "
+                f"a dtype in {list(dtypes)}, but has become {list(weight.shape)} {weight.dtype} "
+                f"on {weight.device} with strides {weight.stride()}."
+            )
+        if self.file is not None and weight.data_ptr() != self._address:
+            raise ValueError(
+                f"Table {name!r} has been parted from its file, {self.file}. Load it without "
+                "assign=True, and let other processes open the file rather than be sent the table."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "file": None}  # a copy lives in memory
 
     def extra_repr(self) -> str:
         return f"{self.table.rows}, {self.table.dim}, pooling={self.table.pooling!r}"
@@ -109,7 +146,7 @@ class Operator(nn.Module):
             of one dim. With any other mix, or pooled with `batch_sizes`, the tensors of
             `per_feature`, flattened and joined.
         """
-        return self._outside_compiler()(indices, offsets, per_sample_weights, batch_sizes)[0]
+        return self._run(indices, offsets, per_sample_weights, batch_sizes)[0]
 
     def per_feature(
         self,
@@ -120,13 +157,10 @@ class Operator(nn.Module):
         batch_sizes: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
         """As `forward`, with a tensor per feature: `[bags, dim]`, or `[ids, dim]` if unpooled."""
-        output, layout = self._outside_compiler()(indices, offsets, per_sample_weights, batch_sizes)
+        output, layout = self._run(indices, offsets, per_sample_weights, batch_sizes)
         return layout.split(output)
 
-    def _outside_compiler(self) -> Callable[..., tuple[torch.Tensor, Layout]]:
-        # As a decorator, this would import all of TorchDynamo along with the package.
-        return torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
-
+    @uncompiled
     def _run(
         self,
         indices: torch.Tensor,
@@ -159,27 +193,15 @@ class Operator(nn.Module):
         raise NotImplementedError
 
     def _checked_tables(self) -> Tables:
-        """The live tables. Kernels get bare addresses, and anyone may have replaced a tensor."""
+        """The live tables, checked again whenever one has been replaced."""
         modules: Any = self._modules.values()
         # `module.weight` would go through nn.Module.__getattr__, at ten times the cost.
         weights = [(module._parameters or module._buffers)["weight"] for module in modules]
         identity = [*map(torch.Tensor.data_ptr, weights), *map(id, weights)]
         if self._checked is not None and self._checked[0] == identity:
             return self._checked[1]
-        for table, weight in zip(self.tables, weights, strict=True):
-            shape, device = self._table_module(table.name).shape, weights[0].device
-            if not (
-                weight.shape == shape
-                and weight.dtype in self._formats
-                and weight.device == device
-                and weight.is_contiguous()
-                and weight.untyped_storage().nbytes() >= weight.nbytes
-            ):
-                raise ValueError(
-                    f"Table {table.name!r} must be a contiguous {list(shape)} tensor on {device} "
-                    f"with a dtype in {list(self._formats)}, but has become {list(weight.shape)} "
-                    f"{weight.dtype} on {weight.device} with strides {weight.stride()}."
-                )
+        for module in modules:
+            module.check(self._formats, weights[0].device)
         formats = [self._formats[weight.dtype] for weight in weights]
         tables = Tables(self._features, weights, [weight.detach() for weight in weights], formats)
         self._checked = identity, tables
@@ -191,7 +213,7 @@ class Operator(nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Follow `.to()` and its kin: the output takes a dtype that the whole model is given."""
         for table in self.tables:
-            if table.path is not None:
+            if self._table_module(table.name).file is not None:
                 probe = fn(torch.empty(0, dtype=table.dtype, device="cpu"))
                 if probe.dtype != table.dtype or not probe.is_cpu or probe.is_shared():
                     raise ValueError(

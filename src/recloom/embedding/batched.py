@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from recloom.embedding import storage
+from recloom.embedding.autograd import ANCHOR, Call, Lookup
 from recloom.embedding.base import BadIds, Operator
-from recloom.embedding.gradients import ANCHOR, Call, Lookup, PendingGradients
 from recloom.embedding.kernels import KernelChoice
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.layout import Features
+from recloom.embedding.pending import PendingGradients
 from recloom.embedding.table import TABLE_DTYPES, Table
 from recloom.embedding.torch_modules import TorchEmbedding, copy_weights, tables_like
 
@@ -79,6 +80,7 @@ class BatchedEmbedding(Operator):
         return self._table_module(name).weight
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
         self._pending.clear(range(len(self.tables)))
 
     def _look_up(

@@ -6,7 +6,6 @@ import math
 import mmap
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -50,34 +49,35 @@ def row_blocks(weight: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
     return torch.split(weight, max(1, _BLOCK_ELEMENTS // dim))
 
 
+def initialise(weight: torch.Tensor, table: Table) -> None:
+    scale = table.rows**-0.5 if table.init_scale is None else table.init_scale
+    for block in row_blocks(weight, table.dim):
+        # Drawn in float32, so that one seed gives the same table in every dtype.
+        block.copy_(torch.empty_like(block, dtype=torch.float32).uniform_(-scale, scale))
+
+
 def create_weight(table: Table) -> torch.Tensor:
     """The table's `[rows, dim]` tensor: freshly initialised, or its existing file."""
     shape = (table.rows, table.dim)
-    scale = table.rows**-0.5 if table.init_scale is None else table.init_scale
-
-    def initialise(weight: torch.Tensor) -> torch.Tensor:
-        for block in row_blocks(weight, table.dim):
-            # Drawn in float32, so that one seed gives the same table in every dtype.
-            block.copy_(torch.empty_like(block, dtype=torch.float32).uniform_(-scale, scale))
-        return weight
-
     if table.path is None:
         weight = zeros(shape, table.dtype)
-        return initialise(weight) if scale else weight
+        if table.init_scale != 0:
+            initialise(weight, table)
+        return weight
     path = Path(table.path)
     if not path.exists():
-        _create_file(path, table, initialise if scale else None)
+        _create_file(path, table)
     with path.open("rb+") as file:
         _check_file(file, table)
         return _map(file, shape, table.dtype, _HEADER_BYTES, random_access=True)
 
 
-def create_state(table: Table, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """Zeroed float32 optimizer state; for a table in a file, in a nameless file beside it."""
-    if table.path is None:
+def create_state(shape: tuple[int, ...], device: torch.device, beside: Path | None) -> torch.Tensor:
+    """Zeroed float32 optimizer state: in memory, or in a nameless file beside a table's."""
+    if beside is None:
         return zeros(shape, torch.float32, device)
-    with tempfile.TemporaryFile(dir=Path(table.path).parent) as file:
-        _reserve(file, math.prod(shape) * 4, table)
+    with tempfile.TemporaryFile(dir=beside.parent) as file:
+        _reserve(file, math.prod(shape) * 4, beside)
         return _map(file, shape, torch.float32, 0, random_access=True)
 
 
@@ -93,19 +93,17 @@ def _entry(table: Table) -> dict[str, object]:
     }
 
 
-def _create_file(
-    path: Path, table: Table, initialise: Callable[[torch.Tensor], object] | None
-) -> None:
+def _create_file(path: Path, table: Table) -> None:
     header = {"__metadata__": {"recloom_table": str(_FORMAT)}, "weight": _entry(table)}
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as scratch, scratch.open("wb+") as file:
         file.write((_HEADER_BYTES - 8).to_bytes(8, "little"))
         file.write(json.dumps(header).encode().ljust(_HEADER_BYTES - 8))
         file.flush()
-        _reserve(file, _HEADER_BYTES + _data_bytes(table), table)
-        if initialise is not None:
+        _reserve(file, _HEADER_BYTES + _data_bytes(table), path)
+        if table.init_scale != 0:
             shape = (table.rows, table.dim)
-            initialise(_map(file, shape, table.dtype, _HEADER_BYTES, random_access=False))
+            initialise(_map(file, shape, table.dtype, _HEADER_BYTES, random_access=False), table)
 
 
 def _check_file(file: BinaryIO, table: Table) -> None:
@@ -127,7 +125,7 @@ def _check_file(file: BinaryIO, table: Table) -> None:
         raise ValueError(f"{where} is not the size that its header gives. Restore or delete it.")
 
 
-def _reserve(file: BinaryIO, size: int, table: Table) -> None:
+def _reserve(file: BinaryIO, size: int, path: Path) -> None:
     # A sparse file would turn a full disk into SIGBUS in the middle of an update.
     try:
         if hasattr(os, "posix_fallocate"):
@@ -137,8 +135,8 @@ def _reserve(file: BinaryIO, size: int, table: Table) -> None:
     except OSError as error:
         raise OSError(
             error.errno,
-            f"Table {table.name!r}: cannot reserve {size:,} bytes beside {table.path} "
-            f"({error.strerror}). Free some space or choose another path.",
+            f"Cannot reserve {size:,} bytes for the table in {path} ({error.strerror}). "
+            "Free some space or choose another path.",
         ) from None
 
 

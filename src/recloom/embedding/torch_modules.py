@@ -41,6 +41,8 @@ def tables_like(modules: Mapping[str, TorchEmbedding]) -> list[Table]:
 
 def copy_weights(modules: Mapping[str, TorchEmbedding], operator: Operator) -> None:
     operator.to(next(iter(modules.values())).weight.device)
+    if len(dtypes := {module.weight.dtype for module in modules.values()}) == 1:
+        operator.to(dtypes.pop())  # so that the output has their dtype too
     with torch.no_grad():
         for name, module in modules.items():
             weight = operator._table_module(name).weight

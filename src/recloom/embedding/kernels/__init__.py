@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from recloom.embedding.kernels import reference
+from recloom.embedding.kernels.cpu import threads  # noqa: F401  (must load before any fork)
 from recloom.embedding.kernels.interface import Kernels
 
 KernelChoice = Literal["auto", "reference"]

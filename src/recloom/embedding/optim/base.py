@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from recloom.embedding import storage
+from recloom.embedding.base import TableModule
 from recloom.embedding.batched import BatchedEmbedding
 from recloom.embedding.kernels import select
 from recloom.embedding.kernels.interface import Tables
@@ -19,6 +20,7 @@ from recloom.embedding.optim.cohort import Cohort
 from recloom.embedding.optim.groups import Group, find_tables, make_groups
 from recloom.embedding.optim.settings import check_settings
 from recloom.embedding.table import Table
+from recloom.embedding.uncompiled import uncompiled
 
 # PyTorch adds "differentiable" to the defaults of an optimizer that is copied.
 _NOT_FOR_RULES = frozenset({"seed", "stochastic_rounding", "betas", "differentiable"})
@@ -93,8 +95,9 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def _claim_tables(self) -> None:
         self._last_cohorts: dict[BatchedEmbedding, tuple[object, list[Cohort]]] = {}
-        for operator, numbers in self._trained:
-            operator._pending.owners[self] = numbers
+        ids = frozenset(id(weight) for group in self.param_groups for weight in group["params"])
+        for operator, _ in self._trained:
+            operator._pending.owners[self] = ids
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_trained": self._trained}
@@ -121,10 +124,9 @@ class SparseOptimizer(torch.optim.Optimizer):
         for operator, numbers in self._trained:
             operator._pending.clear(numbers)
 
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply, and use up, the gradients of every backward pass since the last step."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.step)(closure)
         if _is_observed(self):
             return self.profile_hook_step(SparseOptimizer._step)(self, closure)
         return self._step(closure)
@@ -176,7 +178,7 @@ class SparseOptimizer(torch.optim.Optimizer):
                     f"Table {table.name!r} was replaced after this optimizer was created. "
                     "Create the optimizer after loading or replacing tables."
                 )
-            state = self._checked_state(table, weight)
+            state = self._checked_state(operator._table_module(table.name))
             members.setdefault((groups[id(weight)], state["step"]), {})[number] = state
         names = [kind.name for kind in self._states]
         cohorts = [
@@ -186,14 +188,15 @@ class SparseOptimizer(torch.optim.Optimizer):
         self._last_cohorts[operator] = inputs(), cohorts
         return cohorts
 
-    def _checked_state(self, table: Table, weight: torch.Tensor) -> dict[str, Any]:
+    def _checked_state(self, module: TableModule) -> dict[str, Any]:
         """A table's state, created on first use."""
+        table, weight = module.table, module.weight
         state: dict[str, Any] = self.state[weight]
         state.setdefault("step", 0)
         for kind in self._states:
             name, shape = kind.name, kind.shape(table)
             if name not in state:
-                state[name] = storage.create_state(table, shape, weight.device)
+                state[name] = storage.create_state(shape, weight.device, module.file)
             if state[name].device != weight.device:
                 state[name] = state[name].to(weight.device)
             tensor = state[name]
@@ -207,6 +210,9 @@ class SparseOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # PyTorch's version would round the state to a 16-bit table's dtype, share memory with
         # `state_dict`, and leave a file-backed table's state in RAM.
+        state_dict = dict(state_dict)
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, state_dict) or state_dict
         saved_groups, saved_state = state_dict["param_groups"], state_dict["state"]
         names = [group["param_names"] for group in self.param_groups]
         if (saved := [group.get("param_names") for group in saved_groups]) != names:
@@ -214,7 +220,11 @@ class SparseOptimizer(torch.optim.Optimizer):
                 f"The saved state is for the table groups {saved}, not {names}. "
                 "Create the optimizer with the same tables and per_table."
             )
-        tables = {id(op.weight(t.name)): t for op, _ in self._trained for t in op.tables}
+        tables = {
+            id(op.weight(t.name)): op._table_module(t.name)
+            for op, _ in self._trained
+            for t in op.tables
+        }
         entries = []
         for group, stored in zip(self.param_groups, saved_groups, strict=True):
             if missing := self.defaults.keys() - stored.keys() - {"differentiable"}:
@@ -224,18 +234,20 @@ class SparseOptimizer(torch.optim.Optimizer):
                 )
             check_settings(stored)
             for weight, key in zip(group["params"], stored["params"], strict=True):
-                self._check_saved(tables[id(weight)], saved_state.get(key))
+                self._check_saved(tables[id(weight)].table, saved_state.get(key))
                 entries.append((weight, saved_state.get(key)))
         for weight, entry in entries:
             if not entry:
                 self.state.pop(weight, None)
                 continue
-            state = self._checked_state(tables[id(weight)], weight)
+            state = self._checked_state(tables[id(weight)])
             state["step"] = int(entry["step"])
             for kind in self._states:
                 state[kind.name].copy_(entry[kind.name])
         for group, stored in zip(self.param_groups, saved_groups, strict=True):
             group.update(copy.deepcopy({k: v for k, v in stored.items() if k != "params"}))
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def _check_saved(self, table: Table, entry: dict[str, Any] | None) -> None:
         if entry:

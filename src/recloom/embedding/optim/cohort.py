@@ -1,5 +1,6 @@
 """The tables that one kernel launch updates."""
 
+import warnings
 import zlib
 from typing import Any
 
@@ -25,6 +26,7 @@ class Cohort:
         self.group = group
         self._states, self._names = list(states.values()), names
         self._weights = [tables.weights[number] for number in states]
+        self._parameters = [tables.parameters[number] for number in states]
         self._addresses = self._state_addresses()
         self._rounds = any(weight.dtype != torch.float32 for weight in self._weights)
         tensors = [{name: state[name].detach() for name in names} for state in self._states]
@@ -57,3 +59,9 @@ class Cohort:
         torch.autograd.graph.increment_version(self._weights)
         for state in self._states:
             state["step"] += 1
+        if any(parameter.grad is not None for parameter in self._parameters):
+            warnings.warn(
+                "A table has a dense .grad, from using its weight outside a lookup. Sparse "
+                "optimizers do not apply that: give the table to a torch.optim optimizer too.",
+                stacklevel=1,
+            )

@@ -1,0 +1,97 @@
+"""The lookup as autograd sees it."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from recloom.embedding.inputs import plain
+from recloom.embedding.kernels.interface import Gradient, Kernels, Lookups, Tables
+from recloom.embedding.pending import PendingGradients, seal
+from recloom.embedding.uncompiled import uncompiled
+
+# Stands in the graph for all trainable tables, which get no `.grad`, so that backward reaches
+# them through one edge.
+with torch.inference_mode(False):
+    ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class Call(NamedTuple):
+    kernels: Kernels
+    lookups: Lookups
+    tables: Tables
+    pending: PendingGradients
+    trainable: frozenset[int]
+
+
+class Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, anchor: torch.Tensor | None, per_sample_weights: torch.Tensor | None, call: Call
+    ) -> torch.Tensor:
+        # Not as saved tensors: a hook may replace those, and the kernels trust these.
+        ctx.call = call
+        ctx.versions = _versions(call.tables) if ctx.needs_input_grad[1] else None
+        return call.kernels.forward(call.lookups, call.tables)
+
+    @staticmethod
+    @uncompiled
+    def backward(ctx: Any, values: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        call: Call | None = ctx.call
+        if call is None:
+            raise RuntimeError("To go backward through a lookup twice, pass retain_graph=True.")
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.call = None  # or a loss kept for logging would keep the ids too
+        values = plain(values if values.layout == torch.strided else values.to_dense())
+        gradient = Gradient(call.lookups, values.detach() if values.requires_grad else values)
+        if ctx.versions is None:
+            _keep(call, gradient)
+            return None, None, None
+        if torch.is_grad_enabled():
+            raise RuntimeError("per_sample_weights has no second derivative: drop create_graph.")
+        if ctx.versions != _versions(call.tables):
+            raise RuntimeError(
+                "A table was changed or moved between this lookup and its backward, which needs "
+                "the old rows for the gradient of per_sample_weights. Call backward first."
+            )
+        # torch.autograd.grad(loss, per_sample_weights) must leave the tables' gradients alone.
+        if call.trainable and torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
+            _keep(call, gradient)
+        return None, call.kernels.weights_gradient(gradient, call.tables), None
+
+
+def _versions(tables: Tables) -> list[tuple[int, int]]:
+    return [(weight._version, weight.data_ptr()) for weight in tables.weights]
+
+
+def _keep(call: Call, gradient: Gradient) -> None:
+    """Hand the gradient over when the backward pass ends, and it is known who else holds it.
+
+    It is copied only if it must be: always copying would add a sixth to a step with short bags.
+    """
+    if gradient.values.is_inference():  # such a tensor has no version to watch
+        with torch.inference_mode(False):
+            gradient = gradient._replace(values=gradient.values.clone())
+    sealed, pass_id = seal(gradient.values), torch._C._current_graph_task_id()
+
+    @uncompiled
+    def hand_over() -> None:
+        kept, kept_seal = gradient, sealed
+        if _is_shared(gradient.values) and seal(gradient.values) == sealed:
+            with torch.inference_mode(False):
+                kept = gradient._replace(values=gradient.values.clone())
+            kept_seal = seal(kept.values)
+        call.pending.add(kept, kept_seal, call.tables, call.trainable, pass_id)
+
+    torch.autograd.Variable._execution_engine.queue_callback(hand_over)
+
+
+def _is_shared(values: torch.Tensor) -> bool:
+    """Whether others may rightly write to this memory: NumPy, a process, a parameter's `.grad`."""
+    storage = values.untyped_storage()
+    if not storage.resizable() or (values.is_cpu and storage.is_shared()):
+        return True
+    own_holders = 2 + (values._base is not None)  # `values`, `storage`, and the base of a view
+    return (
+        storage.nbytes() > values.nbytes
+        or torch._C._storage_Use_Count(storage._cdata) > own_holders
+    )

@@ -1,0 +1,103 @@
+"""The gradients that wait between backward and the optimizer's step."""
+
+import threading
+import warnings
+import weakref
+from collections.abc import Collection
+from ctypes import string_at
+from typing import Any, NamedTuple
+
+import torch
+
+from recloom.embedding.kernels.interface import Gradient, Tables
+
+_PATIENCE = 100  # backward passes without a step, before a warning
+
+
+def seal(values: torch.Tensor) -> object:
+    """Changes when the values do. The ends catch a refill through `.data`, which has no version."""
+    start = values.data_ptr()
+    size = min(values.nbytes, 256) if values.is_cpu and start else 0
+    ends = size and (string_at(start, size), string_at(start + values.nbytes - size, size))
+    return values._version, ends
+
+
+class _Entry(NamedTuple):
+    gradient: Gradient
+    tables: frozenset[int]  # that have yet to use it
+    seal: object
+
+
+class PendingGradients:
+    """Plays the part of `.grad` for all of an operator's tables."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        # Each optimizer, and the `id` of each parameter that it trains.
+        self.owners: weakref.WeakKeyDictionary[object, frozenset[int]] = weakref.WeakKeyDictionary()
+        self._entries: list[_Entry] = []
+        self._last_pass, self._passes = -1, 0
+        self._idle: frozenset[int] = frozenset()  # not updated in this stretch of passes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PendingGradients, ()  # like `.grad`, left behind by a copy of the module
+
+    def add(
+        self,
+        gradient: Gradient,
+        sealed: object,
+        tables: Tables,
+        numbers: frozenset[int],
+        pass_id: int,
+    ) -> None:
+        with self.lock:
+            ids = {id(tables.parameters[number]): number for number in numbers}
+            if orphans := set(ids).difference(*self.owners.values()):
+                name = tables.features.tables[min(map(ids.__getitem__, orphans))].name
+                raise RuntimeError(
+                    f"Table {name!r} got a gradient, but no sparse optimizer trains it, and "
+                    "torch.optim's optimizers cannot. Once the model is loaded, create one, such "
+                    "as recloom.embedding.RowwiseAdagrad(model, lr=0.05), and call its step() "
+                    f"too. To freeze the table instead: weight({name!r}).requires_grad_(False)."
+                )
+            self._entries.append(_Entry(gradient, numbers, sealed))
+            if pass_id != self._last_pass:
+                self._last_pass = pass_id
+                self._count_pass(tables, numbers)
+
+    def _count_pass(self, tables: Tables, numbers: frozenset[int]) -> None:
+        self._passes += 1
+        if self._passes % _PATIENCE == 1:
+            self._idle = numbers
+        elif self._passes % _PATIENCE == 0 and (idle := self._idle & numbers):
+            warnings.warn(
+                f"Table {tables.features.tables[min(idle)].name!r} has had {_PATIENCE} backward "
+                "passes and no update. Call step() on its sparse optimizer too, unless you mean "
+                "to accumulate so many.",
+                stacklevel=1,
+            )
+
+    def waiting_for(self, tables: frozenset[int]) -> list[tuple[list[Gradient], frozenset[int]]]:
+        """The tables that have gradients, grouped by which they have."""
+        groups: list[tuple[list[Gradient], frozenset[int]]] = [([], tables)]
+        for gradient, waiting, sealed in self._entries:
+            if not tables.isdisjoint(waiting) and seal(gradient.values) != sealed:
+                raise RuntimeError(
+                    "The gradient of an embedding's output was changed in place between backward "
+                    "and step, so no table was updated. Pass backward a clone of a buffer that "
+                    "you reuse, or call output.register_hook(torch.clone)."
+                )
+            having = [([*found, gradient], group & waiting) for found, group in groups]
+            lacking = [(found, group - waiting) for found, group in groups]
+            groups = [group for group in having + lacking if group[1]]
+        return [group for group in groups if group[0]]
+
+    def clear(self, tables: Collection[int], *, applied: bool = False) -> None:
+        with self.lock:
+            self._entries = [
+                entry._replace(tables=left)
+                for entry in self._entries
+                if (left := entry.tables.difference(tables))
+            ]
+            if applied and self._idle:
+                self._idle = self._idle.difference(tables)
