@@ -59,6 +59,17 @@ def test_a_failed_prediction_writes_and_replaces_nothing(recloom, run, files, tm
     assert len(out.read_text().splitlines()) == 1001
 
 
+def test_files_written_otherwise_are_noticed_and_can_be_described(recloom, run, tmp_path):
+    (tmp_path / "a").write_text("click;buy;user_id;price;tags\n" + "1;1;7;1,5;a+b\n" * 30)
+    command = ["evaluate", run, tmp_path / "a"]
+    assert "--set columns.price.decimal=," in recloom(*command, code=2).err
+    command += ["--set", "columns.price.decimal=,"]
+    assert "100% of the ids in column 'tags' are unknown" in recloom(*command).err
+    assert not recloom(*command, "--set", "columns.tags.separator=+").err
+    assert "cannot change a trained run" in recloom(*command, "--set", "model.dim=2", code=2).err
+    assert "mean 'tags'" in recloom(*command, "--set", "columns.tag.separator=+", code=2).err
+
+
 def test_a_missing_column_is_named(recloom, run, tmp_path):
     (tmp_path / "a.csv").write_text("click,buy,user_id,tags\n1,1,7,a\n")
     assert "no column 'price'" in recloom("evaluate", run, tmp_path / "a.csv", code=2).err

@@ -2,6 +2,7 @@ import gzip
 import json
 import re
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -129,6 +130,23 @@ def test_an_existing_run_is_never_touched(recloom, files, run):
             in recloom("train", files / "train.csv", *QUICK, "--out", out, code=2).err
         )
     assert {path: path.read_bytes() for path in run.iterdir()} == before
+
+
+@pytest.mark.parametrize("epoch", [1, 2])
+def test_sigterm_leaves_a_usable_run_or_nothing(recloom, files, tmp_path, monkeypatch, epoch):
+    def on_step(self, run):
+        if run.epoch == epoch:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("recloom.train.ProgressBar.on_step", on_step)
+    result = recloom(
+        "train", files / "train.csv", "--label=click", "--out", tmp_path / "run", code=130
+    )
+    assert (
+        ("holds the best model so far" in result.err) == (tmp_path / "run").exists() == (epoch == 2)
+    )
+    if epoch == 2:
+        assert "1,000 rows" in recloom("evaluate", tmp_path / "run", files / "test.csv").out
 
 
 def test_the_demo_prints_a_command_that_repeats_it(recloom, tmp_path, monkeypatch):

@@ -41,7 +41,17 @@ def infer(tmp_path, name, values):
         ("x", [[1, 2], None, []], "list"),
         ("x", ["1 2 3", "4", ""], {"role": "list", "separator": " "}),
         ("x", ["a,b", "b,a", "a", "b"], {"role": "list", "separator": ","}),
-        ("x", ['["a", "b"]', "[]"], {"role": "list", "separator": ","}),
+        ("x", ['["a", "b"]', "[]"], "list"),
+        ("x", ["[1 2\n 3]", "{4,5}", "(6, 7)"], "list"),
+        ("x", ["[0.5, 1.5]", "[2.5]"], "ignored"),
+        ("x", ['{"a": 1, "b": 2}'] * 2 + ["{}"], "ignored"),
+        ("x", ["03/25/24", "03/25/24", "06:29:07"], "ignored"),
+        ("__index_level_0__", NUMBERS, "ignored"),
+        ("created_at", [1_700_000_000_000_000 + n * n for n in range(9)], "number"),
+        *((name, NUMBERS, "number") for name in ("time_on_site", "clicks_per_user", "valid")),
+        *((name, NUMBERS, "id") for name in ("songid", "user_idx", "item_no", "item_id_x", "shop")),
+        ("price", ["1.5", "-", "-", "2"], {"role": "number", "words": "missing"}),
+        ("age", NUMBERS + ["unknown"] * 30, {"role": "number", "words": "missing"}),
         ("year", [*NUMBERS, "unknown"], {"role": "number", "words": "missing"}),
         ("x", ["same"] * 3, "ignored"),
         ("x", [None] * 3, "ignored"),
@@ -63,6 +73,15 @@ def test_the_whole_file_counts_not_just_its_head(tmp_path, monkeypatch):
     monkeypatch.setattr(inference, "_SAMPLE_ROWS", 200)
     values = ["0"] * 70_000 + NUMBERS * 300 + ["unknown"]
     assert infer(tmp_path, "x", values) == {"role": "number", "words": "missing"}
+
+
+def test_a_configured_list_still_gets_its_separator(tmp_path):
+    (tmp_path / "a").write_text("x\n177 124\n125\n")
+    sources = [Source(tmp_path / "a", DataSettings(), ["x"])]
+    assert (
+        inference.infer_columns(sources, [], {"x": Column(role="list")})["x"].column.separator
+        == " "
+    )
 
 
 def test_a_comma_between_digits_is_not_guessed_at(tmp_path):
@@ -95,6 +114,16 @@ def test_an_id_is_the_same_however_it_is_stored(values):
     assert chunk(values).ids("x").to_pylist() == ["7", "1000000000000000", ""]
 
 
+def test_a_boolean_is_the_same_however_it_is_stored():
+    for values in ([True, False], ["True", "FALSE"]):
+        assert chunk(values).ids("x").to_pylist() == ["true", "false"]
+
+
+def test_quoted_items_of_a_list_stay_whole():
+    ids, _ = chunk(["""['New York' "Rock 'n, roll"]""", "(no genres)|b"]).lists("x", "|")
+    assert ids.to_pylist() == ["New York", "Rock 'n, roll", "(no genres)", "b"]
+
+
 def test_distinct_ids_stay_distinct():
     values = ["7", "07", "7e0", "7.5", "7.50", "NA", "18446744073709551615", "18446744073709551614"]
     assert chunk(values).ids("x").to_pylist() == values
@@ -102,7 +131,12 @@ def test_distinct_ids_stay_distinct():
 
 @pytest.mark.parametrize(
     "values",
-    [["1,2", "", None, " 3 ,"], ["[1, 2]", "[]", "", "['3']"], [[1, 2], [], None, [3, None]]],
+    [
+        ["1,2", "", None, " 3 ,"],
+        ["[1, 2]", "[]", "", "['3']"],
+        ["[ 1\n 2]", "{}", "()", "(3,)"],
+        [[1, 2], [], None, [3, None]],
+    ],
 )
 def test_lists(values):
     ids, lengths = chunk(values).lists("x", ",")

@@ -47,6 +47,16 @@ def test_quantiles_resist_outliers_and_ties():
     assert quantiles.scaled(np.array([np.nan])) == quantiles.binned(np.array([np.nan])) == 0
 
 
+@pytest.mark.parametrize("bins", [0, 2, 32])
+def test_float32_rounding_does_not_change_a_numbers_bin(bins):
+    values = np.array([0.1, 0.2, 0.3, 0.7])
+    quantiles = Quantiles.fit(values, bins)
+    assert (
+        quantiles.binned(values).tolist()
+        == quantiles.binned(values.astype("f4").astype(float)).tolist()
+    )
+
+
 @given(st.integers(1, 3000), st.integers(0, 99))
 def test_a_shuffle_is_a_permutation(count, seed):
     assert sorted(shuffled(np.arange(count), count, (seed, 0))) == list(range(count))

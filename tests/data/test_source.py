@@ -73,6 +73,16 @@ def test_headers_are_recognised(tmp_path, content, columns):
     assert list(read(tmp_path / "a", content, expected=())) == columns
 
 
+def test_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path):
+    queries = ['"new york', "b", 'tv 55"', '"a" hotels', '"said ""hi"""']
+    content = '"y"\tq\n' + "".join(f"1\t{query}\n" for query in queries)
+    assert read(tmp_path / "a", content)["q"] == [*queries[:4], 'said "hi"']
+
+
+def test_a_tsv_that_needs_its_quotes_gets_them(tmp_path):
+    assert read(tmp_path / "a", 'y\tq\n1\t"a\nb"\n0\t"c\td"\n1\te\n')["q"] == ["a\nb", "c\td", "e"]
+
+
 def test_the_settings_overrule_detection(tmp_path):
     assert read(tmp_path / "a", "y:b\n", delimiter=":", header=False) == {"c0": ["y"], "c1": ["b"]}
 

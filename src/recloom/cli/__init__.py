@@ -1,5 +1,6 @@
 """The `recloom` command."""
 
+import signal
 import sys
 
 from recloom.errors import UserError
@@ -10,13 +11,17 @@ __all__ = ["main"]
 def main() -> None:
     from recloom.cli.commands import app
 
+    # A scheduler's SIGTERM then cleans up as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="recloom")
-    except UserError as error:
-        _fail(str(error))
+    except (UserError, MemoryError) as error:
+        _fail(str(error) or "Out of memory. Use a smaller model or batch.")
     except OSError as error:  # such as no permission, or a full disk
         where = f"{error.filename}: " if error.filename else ""
         _fail(f"{where}{error.strerror or error}")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _fail(message: str) -> None:

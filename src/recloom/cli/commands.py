@@ -28,6 +28,14 @@ Labels = Annotated[
     list[str] | None,
     Option("--label", metavar="COL", help="The column to predict. Repeat it for several tasks."),
 ]
+ValidationFiles = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="Validate on this file, not on held-out rows. Repeatable."),
+]
+ReadingOptions = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="How DATA is written, as in data.delimiter=';'."),
+]
 ConfigFile = Annotated[
     Path | None, Option("--config", metavar="FILE", help="A config, as `recloom init` prints.")
 ]
@@ -79,6 +87,7 @@ def init(
     labels: Labels = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
+    valid: ValidationFiles = None,
 ) -> None:
     """Print the config that `train` would use, as TOML to edit."""
     from recloom.cli import output
@@ -86,7 +95,7 @@ def init(
     from recloom.job.config_writer import config_text
     from recloom.job.inputs import open_inputs
 
-    flags = {"data.train": data or None, "data.labels": labels or None}
+    flags = {"data.train": data or None, "data.valid": valid or None, "data.labels": labels or None}
     settings = read_config(config, assignments or (), flags)
     with output.working("Reading the data"):
         inputs = open_inputs(settings)
@@ -100,10 +109,7 @@ def train(
     labels: Labels = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
-    valid: Annotated[
-        list[str] | None,
-        Option(metavar="FILE", help="Validate on this file, not on held-out rows. Repeatable."),
-    ] = None,
+    valid: ValidationFiles = None,
     model: Annotated[str | None, Option(metavar="NAME", help="dcn (the default) or dlrm.")] = None,
     epochs: Annotated[int | None, Option(metavar="N", help="The most epochs to run.")] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="Rows per step.")] = None,
@@ -133,7 +139,14 @@ def train(
     with output.working("Encoding the data") as done:
         from recloom.job import training
 
-        outcome = training.train(inputs, out, lambda data: output.show_data(data, done))
+        try:
+            outcome = training.train(inputs, out, lambda data: output.show_data(data, done))
+        except KeyboardInterrupt:
+            kept = out.exists() and any(out.iterdir())
+            output.note(
+                f"Interrupted. {out} holds the best model so far." if kept else "Interrupted."
+            )
+            raise
     print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
     output.show_metrics(settings.data.labels, outcome.metrics)
     print(f"The model is in {out}. Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
@@ -144,6 +157,7 @@ def evaluate(
     run: RunFolder,
     data: Files,
     as_json: Annotated[bool, Option("--json", help="Print one flat JSON object.")] = False,
+    assignments: ReadingOptions = None,
 ) -> None:
     """Measure a trained model on labelled files."""
     from recloom.cli import output
@@ -151,8 +165,10 @@ def evaluate(
     with output.working("Scoring"):
         from recloom.job import run_folder, scoring
 
-        saved = run_folder.load_run(run)
-        results = scoring.evaluate(saved, data)
+        saved = run_folder.load_run(run, assignments or ())
+        scorer = scoring.Scorer(saved)
+        results = scorer.evaluate(data)
+    output.show_unfamiliar(scorer.unfamiliar())
     if as_json:  # JSON has no NaN
         print(json.dumps({key: None if math.isnan(x) else x for key, x in results.items()}))
     else:
@@ -169,6 +185,7 @@ def predict(
         list[str] | None, Option(metavar="COL", help="Copy this column too. Repeatable.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace FILE if it exists.")] = False,
+    assignments: ReadingOptions = None,
 ) -> None:
     """Score each row of files, which need no labels."""
     from recloom.cli import output
@@ -177,5 +194,7 @@ def predict(
     with output.working("Scoring"):
         from recloom.job import run_folder, scoring
 
-        rows = scoring.predict(run_folder.load_run(run), data, out, keep or [])
+        scorer = scoring.Scorer(run_folder.load_run(run, assignments or ()))
+        rows = scorer.predict(data, out, keep or [])
+    output.show_unfamiliar(scorer.unfamiliar())
     output.note(f"Wrote {rows:,} rows to {out}.")

@@ -63,6 +63,14 @@ def show_data(data: "Prepared", stop_spinner: Callable[[], None]) -> None:
         note(f"Left out {data.unlabelled:,} rows that have no label.")
 
 
+def show_unfamiliar(shares: Mapping[str, float]) -> None:
+    for name, share in shares.items():
+        note(
+            f"Warning: {share:.0%} of the ids in column {name!r} are unknown to the model. "
+            "Check that they are written as they were in training."
+        )
+
+
 def show_metrics(labels: Sequence[str], metrics: Mapping[str, float]) -> None:
     table = Table("Label", box=None, pad_edge=False)
     for title in _METRIC_TITLES.values():

@@ -17,8 +17,12 @@ from recloom.errors import UserError
 
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 DIGIT_PATTERN = r"\p{N}"
+# A list as JSON, Python, NumPy or PostgreSQL writes it.
+BRACKETS_PATTERN = r"^(\[[^\[\]]*\]|\{[^{}]*\}|\(([^()]*,[^()]*)?\))$"
+_BRACKETED_ITEM = r"""(?:"([^"]*)"|'([^']*)'|([^\s,]+))[\s,]*"""
+_MARK = "\x1f"  # the unit separator, which no id holds
 # In numbers and labels only. As an id, "NA" is as good a value as any other.
-MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "?", "\\n")
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "\\n")
 _LABEL_WORDS = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 
 
@@ -28,7 +32,7 @@ def is_list(type: pa.DataType) -> bool:
 
 
 def as_text(values: pa.Array) -> pa.Array:
-    """Trimmed text, spelt the same for 7, 7.0, "7" and "7.0". Missing is the empty string."""
+    """Trimmed text: the same for 7, 7.0 and "7.0", and for True and "TRUE". Missing is empty."""
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
     if pa.types.is_floating(values.type):
@@ -41,7 +45,17 @@ def as_text(values: pa.Array) -> pa.Array:
     text = pc.utf8_trim_whitespace(values.cast(pa.large_string()).fill_null(""))
     if pc.any(pc.ends_with(text, "0")).as_py() and pc.any(pc.match_substring(text, ".")).as_py():
         text = pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
-    return text
+    capitalised = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string()))
+    return (
+        pc.if_else(capitalised, pc.ascii_lower(text), text) if pc.any(capitalised).as_py() else text
+    )
+
+
+def words(text: pa.Array) -> pa.Array:
+    """The values that are neither numbers nor missing."""
+    return text.filter(
+        pc.invert(pc.or_(pc.match_substring_regex(text, NUMBER_PATTERN), is_missing(text)))
+    )
 
 
 def is_missing(text: pa.Array) -> pa.Array:
@@ -52,9 +66,12 @@ def split(values: pa.Array, separator: str) -> tuple[pa.Array, NDArray[np.int64]
     """The ids of all the lists, and how many each has."""
     if not is_list(values.type):
         text = as_text(values)
-        if pc.any(pc.starts_with(text, "[")).as_py():  # as JSON or Python writes a list
-            bare = pc.replace_substring_regex(text, r"""^\[|\]$|["']""", "")
-            text = pc.if_else(pc.match_substring_regex(text, r"^\[.*\]$"), bare, text)
+        bracketed = pc.match_substring_regex(text, BRACKETS_PATTERN)
+        if pc.any(bracketed).as_py():
+            inner = pc.utf8_slice_codeunits(text, 1, -1)
+            items = pc.replace_substring_regex(inner, _BRACKETED_ITEM, rf"\1\2\3{_MARK}")
+            text = pc.if_else(bracketed, items, pc.replace_substring(text, separator, _MARK))
+            separator = _MARK
         values = pc.split_pattern(text, separator)
     ids = as_text(values.flatten())
     lengths = pc.list_value_length(values).fill_null(0).to_numpy()
@@ -106,12 +123,15 @@ class Chunk:
             good = pc.match_substring_regex(values, NUMBER_PATTERN).fill_null(True)
             position = pc.index(good, False).as_py()
             is_word = not any(map(str.isnumeric, values[position].as_py()))
-            option = setting(name, "missing", "words") if is_word else setting(name, "id")
+            option = setting(name, "missing", "words")
+            if not is_word:
+                other = setting(name, "." if column.decimal == "," else ",", "decimal")
+                option = f"{other}, or train with {setting(name, 'id')}"
             raise self._bad_cell(
                 name,
                 position,
                 f"is not a plain number with the decimal mark {column.decimal!r}. Mend or empty "
-                f"the cell, or train with {option}",
+                f"the cell, or add {option}",
             ) from None
         return np.asarray(numbers.to_numpy(zero_copy_only=False), np.float64)
 

@@ -15,6 +15,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from recloom.data.cells import MISSING_WORDS, NUMBER_PATTERN
 from recloom.data.settings import DataSettings
 from recloom.errors import UserError
@@ -28,6 +31,7 @@ _HEAD_ROWS = 200
 class Dialect:
     gzipped: bool
     delimiter: str
+    quotes: bool
     width: int
     blank_lines: int  # before the first row
     header: list[str] | None
@@ -43,16 +47,19 @@ def sniff(path: Path, settings: DataSettings, expected: Collection[str]) -> Dial
     if re.match(r'\s*(\{\s*"|\[\s*\{)', text):
         raise UserError(f"{path} looks like JSON. Convert it to CSV, TSV or Parquet.")
     candidates = _DELIMITERS if settings.delimiter == "auto" else settings.delimiter
-    tables = {mark: _parse(lines[blank_lines:], mark) for mark in candidates}
+    lines = lines[blank_lines:]
+    quotes = {mark: _has_quotes(lines, mark, settings) for mark in candidates}
+    tables = {mark: _parse(lines, mark, quotes[mark]) for mark in candidates}
     delimiter = max(tables, key=lambda mark: _fit(tables[mark], mark, expected))
-    first, *rest = rows = tables[delimiter] or [[""]]
+    first, *rest = tables[delimiter] or [[""]]
     named = bool(set(first) & set(expected))
     if not named and settings.header is not False:
         _refuse_title_rows(path, first, tables.values(), expected)
     header = settings.header
     if header == "auto":
         header = named or _looks_like_names(first, rest)
-    return Dialect(gzipped, delimiter, len(rows[0]), blank_lines, first if header else None)
+    names = first if header else None
+    return Dialect(gzipped, delimiter, quotes[delimiter], len(first), blank_lines, names)
 
 
 def _refuse_title_rows(
@@ -91,16 +98,37 @@ def damaged_gzip(path: Path, error: Exception) -> UserError:
     return UserError(f"{path} is a damaged or incomplete gzip file ({error}). Fetch it again.")
 
 
-def _parse(lines: list[str], delimiter: str) -> list[list[str]]:
+def _has_quotes(lines: list[str], delimiter: str, settings: DataSettings) -> bool:
+    if settings.quotes != "auto":
+        return settings.quotes
+    # Most TSV has no quoting, and two stray quotes would swallow all the rows between them.
+    # The last line of the head may be cut short.
+    return (
+        delimiter != "\t"
+        or len({line.count("\t") for line in lines[:-1] if line.strip("\r\n")}) > 1
+    )
+
+
+def _parse(lines: list[str], delimiter: str, quotes: bool) -> list[list[str]]:
     rows: list[list[str]] = []
+    reader = csv.reader(
+        lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    )
     try:
-        for row in itertools.islice(
-            filter(None, csv.reader(lines, delimiter=delimiter)), _HEAD_ROWS
-        ):
-            rows.append([cell.strip() for cell in row])
+        for row in itertools.islice(filter(None, reader), _HEAD_ROWS):
+            cells = row if quotes else unquoted(pa.array(row)).to_pylist()
+            rows.append([cell.strip() for cell in cells])
     except csv.Error:  # an overlong cell; the rows so far will do, and DuckDB judges the rest
         pass
     return rows
+
+
+def unquoted(cells: pa.Array) -> pa.Array:
+    """Undo the quoting of whole cells, in a file that was divided without regard to quotes."""
+    if not pc.any(pc.starts_with(cells, '"')).as_py():
+        return cells
+    inner = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"')
+    return pc.if_else(pc.match_substring_regex(cells, '^"([^"]|"")*"$'), inner, cells)
 
 
 def _fit(rows: list[list[str]], delimiter: str, expected: Collection[str]) -> tuple[float, ...]:

@@ -37,13 +37,15 @@ class Quantiles:
             return (below + through) / (2 * len(ordered))
 
         distinct, counts = np.unique(ordered, return_counts=True)
-        if len(distinct) <= bins:
-            return cls(distinct, rank(distinct), distinct[:-1])
+        # An edge on a value would let float32's rounding move that value to the next bin.
+        middles = distinct[:-1] / 2 + distinct[1:] / 2
+        if len(distinct) <= max(bins, 1):
+            return cls(distinct, rank(distinct), middles)
         # A value that fills many bins, as 0 often does, keeps one; the rest go to the others.
         values = np.unique(ordered[np.linspace(0, len(ordered) - 1, 257).astype(int)])
         mass = np.minimum(counts, len(ordered) / max(bins, 1)).cumsum()
         cuts = mass.searchsorted(np.linspace(0, mass[-1], bins + 1)[1:-1])
-        return cls(values, rank(values), np.unique(distinct[cuts]))
+        return cls(values, rank(values), np.unique(middles[cuts.clip(max=len(middles) - 1)]))
 
     def scaled(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
         """Between -1 and 1; a missing number is 0."""

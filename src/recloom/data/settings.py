@@ -30,6 +30,8 @@ class Column(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_role(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value:  # an option implies its role
+            return {"role": "list" if "separator" in value else "number"} | value
         return {"role": value} if isinstance(value, str) else value
 
 
@@ -46,6 +48,8 @@ class DataSettings(Section):
     """What divides the cells of a text file."""
     header: bool | Literal["auto"] = "auto"
     """Whether a text file's first line names the columns."""
+    quotes: bool | Literal["auto"] = "auto"
+    """Whether a cell in quotes may hold delimiters and line breaks."""
     min_count: Annotated[int, Field(ge=1)] = 2
     """Ids seen fewer times in training share one row with unseen ids."""
     bins: Annotated[int, Field(ge=0, le=1000)] = 32

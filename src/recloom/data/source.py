@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recloom.data.cells import Chunk
-from recloom.data.dialect import Dialect, damaged_gzip, sniff
+from recloom.data.dialect import Dialect, damaged_gzip, sniff, unquoted
 from recloom.data.settings import DataSettings
 from recloom.errors import UserError, suggest
 
@@ -51,6 +51,12 @@ class Source:
                 f"{path} has several columns named {twins[0]!r}. Rename them or, if the first line "
                 "is data, use --set data.header=false."
             )
+        # What pandas writes when it is not told to leave out its index.
+        self.index_columns = [
+            self.columns[position]
+            for position, name in enumerate(names)
+            if re.fullmatch(r"__index_level_\d+__|Unnamed: 0", name) or (position, name) == (0, "")
+        ]
         self._gzip_checked = False
 
     @property
@@ -98,8 +104,8 @@ class Source:
             "hive_partitioning": False,
             "columns": dict.fromkeys(self._stored_names, "VARCHAR"),
             "delimiter": dialect.delimiter,
-            "quotechar": '"',
-            "escapechar": '"',
+            "quotechar": '"' if dialect.quotes else "",
+            "escapechar": '"' if dialect.quotes else "",
             "header": dialect.header is not None,
             "skiprows": dialect.blank_lines,
             "compression": "gzip" if dialect.gzipped else "none",
@@ -110,9 +116,11 @@ class Source:
                 connection.execute("SET enable_progress_bar = false")
                 # The path is neither a pattern nor a URL, and only generated names reach the SQL.
                 rows = connection.read_csv(glob.escape(str(self.path.resolve())), **options)
-                yield from rows.select(*stored).to_arrow_reader(CHUNK_ROWS)
+                for batch in rows.select(*stored).to_arrow_reader(CHUNK_ROWS):
+                    columns = batch.columns if dialect.quotes else map(unquoted, batch.columns)
+                    yield pa.record_batch(list(columns), names=stored)
         except (duckdb.Error, pa.ArrowException, OSError) as error:
-            raise _malformed(self.path, str(error)) from None
+            raise _malformed(self.path, dialect, str(error)) from None
 
 
 def _not_a_file(path: Path) -> UserError:
@@ -133,18 +141,22 @@ def _check_gzip(path: Path) -> None:
         raise damaged_gzip(path, error) from None
 
 
-def _malformed(path: Path, message: str) -> UserError:
+def _malformed(path: Path, dialect: Dialect, message: str) -> UserError:
     """DuckDB's report, without its advice about options that Recloom's users cannot set."""
     line = re.search(r"Error on Line: (\d+)", message)
     where = f"{path}, line {line[1]}" if line else str(path)
     if cells := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
         amount = "more" if int(cells[2]) > int(cells[1]) else cells[2]
+        fix = "needs quotes" if dialect.quotes else "needs quotes and --set data.quotes=true"
         return UserError(
             f"{where}: expected {cells[1]} cells, as in the first line, but found {amount}. "
-            "Mend or remove that line; a cell that holds the delimiter needs quotes."
+            f"Mend or remove that line; a cell that holds the delimiter or a line break {fix}."
         )
     causes = {
-        "unterminated quote": "a quoted cell does not end at a quote. Double any quote inside it",
+        "unterminated quote": (
+            "a quoted cell does not end at a quote. Double any quote inside it or, if quotes are "
+            "plain text in this file, use --set data.quotes=false"
+        ),
         "Invalid unicode": "this is not UTF-8. Save the file as UTF-8",
         "Maximum line size": "the line is longer than 2 MB. Look for a quote that is never closed",
         "invalid state": "the line endings are mixed, or a quote is out of place. Mend that",

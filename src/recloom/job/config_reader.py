@@ -39,6 +39,22 @@ def read_config(
         raise UserError(_explain(error.errors())) from None
 
 
+def check_reading_only(assignments: Iterable[str]) -> None:
+    """Refuse a `--set` that would change a trained model rather than how files are read."""
+    for assignment in assignments:
+        match _parse_assignment(assignment)[0]:
+            case ("data", "delimiter" | "header" | "quotes"):
+                pass
+            case ("columns", _, "separator" | "decimal" | "words"):
+                pass
+            case _:
+                raise UserError(
+                    f"--set {assignment} cannot change a trained run. Here it takes "
+                    "data.delimiter, data.header, data.quotes, and a column's separator, decimal "
+                    "or words."
+                )
+
+
 def _read_file(path: Path) -> dict[str, Any]:
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -109,6 +125,7 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> str:
     )
     wanted = re.sub(r"a valid dictionary( or instance of \w+)?", "a section", wanted)
     wanted = wanted.replace("a valid list", 'a list in brackets, as in [64, 32] or ["a", "b"]')
+    wanted = wanted.replace("a valid boolean", "true or false, in lower case,").rstrip(",")
     verb = "" if problem["type"] == "value_error" else "it must be "
     return f"{key} cannot be {problem['input']!r}: {verb}{wanted}."
 

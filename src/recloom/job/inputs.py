@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from recloom.data.inference import Guess, infer_columns
+from recloom.data.inference import infer_columns
+from recloom.data.roles import Guess
 from recloom.data.source import Source
 from recloom.errors import UserError
 from recloom.job.config import Config

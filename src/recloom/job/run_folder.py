@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +14,9 @@ from safetensors.torch import load_model
 from recloom import __version__
 from recloom._files import write_text
 from recloom.data.encoder import Encoder
-from recloom.errors import UserError
+from recloom.errors import UserError, suggest
 from recloom.job.config import Config
-from recloom.job.config_reader import read_config
+from recloom.job.config_reader import check_reading_only, read_config
 from recloom.job.config_writer import config_text
 from recloom.job.inputs import Inputs
 from recloom.job.model import RankingModel, build_model
@@ -71,7 +71,9 @@ class SavedRun:
     headerless: bool
 
 
-def load_run(folder: Path) -> SavedRun:
+def load_run(folder: Path, assignments: Sequence[str] = ()) -> SavedRun:
+    """`assignments` say how the files to be scored are written, where that differs."""
+    check_reading_only(assignments)
     if not (folder / MANIFEST).is_file():
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
         raise UserError(f"{folder} {problem}. Give the --out folder of `recloom train` first.")
@@ -83,7 +85,10 @@ def load_run(folder: Path) -> SavedRun:
             )
         if not (folder / WEIGHTS).exists():
             raise UserError(f"{folder} has no model yet. Let training finish an epoch.")
-        config = read_config(folder / CONFIG)
+        config = read_config(folder / CONFIG, assignments)
+        if unknown := config.columns.keys() - read_config(folder / CONFIG).columns.keys():
+            name = min(unknown)
+            raise UserError(f"The run has no column {name!r}. {suggest(name, manifest['columns'])}")
         encoder = Encoder.load(folder, config.data, config.columns)
         model = build_model(config, encoder).eval()
         load_model(model, folder / WEIGHTS)

@@ -1,7 +1,7 @@
 """Using a saved run on new files."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import torch
+from numpy.typing import NDArray
 
 from recloom._files import atomic
 from recloom.data.cells import Chunk
@@ -20,63 +21,90 @@ from recloom.job.model import SCORING_BATCH, Objective
 from recloom.job.run_folder import SavedRun
 
 
-def evaluate(run: SavedRun, files: Sequence[Path]) -> dict[str, float]:
-    """The number of "rows" that have a label, and each "<label>/<metric>"."""
-    labels = run.config.data.labels
-    objective, count = Objective(labels), 0
-    for chunk in _chunks(run, files, labels, "to use as a label"):
-        rows = run.encoder.encode(chunk, labels)
-        count += int((~np.isnan(rows.labels)).any(1).sum())
-        with torch.no_grad():
-            for batch in Loader(rows, run.encoder, SCORING_BATCH):
-                result = objective.step(run.model, batch)
+class Scorer:
+    """Runs a saved model over files."""
+
+    def __init__(self, run: SavedRun) -> None:
+        self._run = run
+        # For each column of ids: how many were read, and how many the vocabulary lacked.
+        self._ids = {name: np.zeros(2, np.int64) for name in run.encoder.vocabularies}
+
+    def unfamiliar(self) -> dict[str, float]:
+        """The columns in which nearly every id so far was unknown, and that share.
+
+        It usually means that the ids are spelt differently than they were in training.
+        """
+        vocabularies = self._run.encoder.vocabularies
+        return {
+            name: unknown / read
+            for name, (read, unknown) in self._ids.items()
+            if read >= 20 and unknown > 0.9 * read and len(vocabularies[name])
+        }
+
+    def evaluate(self, files: Sequence[Path]) -> dict[str, float]:
+        """The number of "rows" that have a label, and each "<label>/<metric>"."""
+        labels = self._run.config.data.labels
+        objective, count = Objective(labels), 0
+        for chunk in _chunks(self._run, files, labels, "to use as a label"):
+            for batch in self._batches(chunk, labels):
+                count += int((~batch.labels.isnan()).any(1).sum())
+                with torch.no_grad():
+                    result = objective.step(self._run.model, batch)
                 objective.metrics.update(result.output, result.target)
-    if not count:
-        raise UserError(f"No row has a value for {labels}. Without labels, use `recloom predict`.")
-    return {"rows": count, **objective.metrics.compute()}
+        if not count:
+            raise UserError(
+                f"No row has a value for {labels}. For such rows, use `recloom predict`."
+            )
+        return {"rows": count, **objective.metrics.compute()}
+
+    def predict(self, files: Sequence[Path], out: Path, keep: Sequence[str]) -> int:
+        """Write the kept columns and the scores of each row, in order. Returns how many rows."""
+        keep = list(dict.fromkeys(keep))
+        names = [f"{label}_score" for label in self._run.config.data.labels]
+        if clash := set(keep) & set(names):
+            raise UserError(f"--keep {min(clash)} has the name of a score column. Rename it.")
+        batches = (
+            pa.record_batch(
+                [*chunk.batch.select(keep).columns, *self._scores(chunk).T], keep + names
+            )
+            for chunk in _chunks(self._run, files, keep, "to keep")
+        )
+        return _write(batches, out)
+
+    def _scores(self, chunk: Chunk) -> NDArray[np.float64]:
+        with torch.no_grad():
+            logits = [
+                self._run.model(batch.dense, batch.sparse) for batch in self._batches(chunk, [])
+            ]
+        return torch.cat(logits).double().sigmoid().numpy()
+
+    def _batches(self, chunk: Chunk, labels: list[str]) -> Loader:
+        encoder = self._run.encoder
+        rows = encoder.encode(chunk, labels)
+        columns = [*rows.ids.T, *(ids for ids, _ in rows.lists)]
+        for name, ids in zip(encoder.table_rows, columns, strict=True):
+            if name in self._ids:
+                self._ids[name] += np.array([len(ids), np.count_nonzero(ids == 0)])
+        return Loader(rows, encoder, SCORING_BATCH)
 
 
-def predict(run: SavedRun, files: Sequence[Path], out: Path, keep: Sequence[str]) -> int:
-    """Write the kept columns and the scores of each row, in order. Returns how many rows."""
-    keep = list(dict.fromkeys(keep))
-    names = [f"{label}_score" for label in run.config.data.labels]
-    if clash := set(keep) & set(names):
-        raise UserError(f"--keep {min(clash)} has the name of a score column. Rename it.")
+def _write(batches: Iterator[pa.RecordBatch], out: Path) -> int:
+    first, count = next(batches), 0
+    kind = pyarrow.csv.CSVWriter if out.suffix.lower() == ".csv" else pyarrow.parquet.ParquetWriter
     out.parent.mkdir(parents=True, exist_ok=True)
-    count, writer, schema = 0, None, None
-    with atomic(out) as scratch, ExitStack() as stack:
-        for chunk in _chunks(run, files, keep, "to keep"):
-            columns = [*chunk.batch.select(keep).columns, *_scores(run, chunk).T]
-            batch = pa.record_batch(columns, names=keep + names)
-            try:
-                if writer is None:
-                    writer, schema = _open_writer(stack, scratch, out, batch.schema), batch.schema
-                if batch.schema != schema:
-                    raise pa.ArrowInvalid("their types differ from those in the first file")
+    try:
+        with atomic(out) as scratch, scratch.open("wb") as file, kind(file, first.schema) as writer:
+            for batch in itertools.chain([first], batches):
+                if batch.schema != first.schema:
+                    raise pa.ArrowInvalid("their types differ between the files")
                 writer.write_batch(batch)
-            except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-                raise UserError(
-                    f"The kept columns of {chunk.path} cannot go into {out.name}: {error}. "
-                    "Score the file by itself to Parquet, or keep other columns."
-                ) from None
-            count += len(chunk)
+                count += batch.num_rows
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise UserError(
+            f"The kept columns cannot go into {out.name}: {error}. Score each file by itself to "
+            "Parquet, or keep other columns."
+        ) from None
     return count
-
-
-def _open_writer(
-    stack: ExitStack, scratch: Path, out: Path, schema: pa.Schema
-) -> pyarrow.csv.CSVWriter | pyarrow.parquet.ParquetWriter:
-    file = stack.enter_context(scratch.open("wb"))
-    if out.suffix.lower() == ".parquet":
-        return stack.enter_context(pyarrow.parquet.ParquetWriter(file, schema))
-    return stack.enter_context(pyarrow.csv.CSVWriter(file, schema))
-
-
-def _scores(run: SavedRun, chunk: Chunk) -> np.typing.NDArray[np.float64]:
-    with torch.no_grad():
-        batches = Loader(run.encoder.encode(chunk, []), run.encoder, SCORING_BATCH)
-        logits = torch.cat([run.model(batch.dense, batch.sparse) for batch in batches])
-    return logits.double().sigmoid().numpy()
 
 
 def _chunks(
