@@ -42,13 +42,18 @@ def as_text(values: pa.Array) -> pa.Array:
         integers = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.string())
         others = pc.if_else(np.isnan(numbers), "", values.cast(pa.string()))
         values = pc.if_else(whole, integers, others)
-    text = pc.utf8_trim_whitespace(values.cast(pa.large_string()).fill_null(""))
-    if pc.any(pc.ends_with(text, "0")).as_py() and pc.any(pc.match_substring(text, ".")).as_py():
+    text = values.cast(pa.large_string())
+    text = text.fill_null("") if text.null_count else text
+    # One look at all the bytes usually shows that no cell needs the work below.
+    content = bytes(text.buffers()[2] or b"")
+    if not content.isalnum():
+        text = pc.utf8_trim_whitespace(text)
+    if b".0" in content:
         text = pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
-    capitalised = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string()))
-    return (
-        pc.if_else(capitalised, pc.ascii_lower(text), text) if pc.any(capitalised).as_py() else text
-    )
+    if b"T" in content or b"F" in content:
+        booleans = pc.is_in(text, pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string()))
+        text = pc.if_else(booleans, pc.ascii_lower(text), text)
+    return text
 
 
 def words(text: pa.Array) -> pa.Array:

@@ -125,7 +125,7 @@ def _parse(lines: list[str], delimiter: str, quotes: bool) -> list[list[str]]:
 
 def unquoted(cells: pa.Array) -> pa.Array:
     """Undo the quoting of whole cells, in a file that was divided without regard to quotes."""
-    if not pc.any(pc.starts_with(cells, '"')).as_py():
+    if b'"' not in bytes(cells.buffers()[2] or b""):
         return cells
     inner = pc.replace_substring(pc.utf8_slice_codeunits(cells, 1, -1), '""', '"')
     return pc.if_else(pc.match_substring_regex(cells, '^"([^"]|"")*"$'), inner, cells)
