@@ -1,10 +1,11 @@
 """The embedding operator beside FBGEMM and `nn.EmbeddingBag(sparse=True)`.
 
-python -m benchmarks.embedding [standard | variants | NAME ...] [--rounds N] [--threads N]
+python -m benchmarks.embedding [standard | variants | NAME ...] [--seconds N] [--threads N]
 """
 
 import argparse
 import contextlib
+import itertools
 import warnings
 from statistics import geometric_mean, median
 from time import perf_counter
@@ -16,7 +17,7 @@ from benchmarks.sides import SIDES, Unsupported
 from benchmarks.workloads import STANDARD, VARIANTS
 
 
-def measure(workload, batches, rounds):
+def measure(workload, batches, seconds):
     """Each side's median (forward, step) seconds. Sides take turns at the eight batches."""
     gradient = torch.randn(workload.output_shape(batches[0][0]))
     runs = {}
@@ -26,7 +27,10 @@ def measure(workload, batches, rounds):
             own = [side.prepare(batch) for batch in batches]
             runs[name] = side, own, side.prepare_gradient(own[0], gradient)
     times = {name: [] for name in runs}
-    for _ in range(1 + rounds):
+    deadline = perf_counter() + seconds
+    for turn in itertools.count():
+        if turn > 3 and perf_counter() > deadline:  # the first turn only warms up
+            break
         for name, (side, own, own_gradient) in runs.items():
             for batch in own:
                 start = perf_counter()
@@ -92,7 +96,7 @@ def print_traffic(traffic):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["standard", "variants"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=10, help="the least time per workload")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
@@ -105,7 +109,7 @@ def main():
     speedups, traffic = [], {}
     for name in names:
         batches = known[name].batches()
-        results = measure(known[name], batches, arguments.rounds)
+        results = measure(known[name], batches, arguments.seconds)
         print_times(name, known[name], results)
         if name in STANDARD:
             forward, step = results["Recloom"]

@@ -39,6 +39,19 @@ def test_large_tables_and_outputs_are_ordinary_tensors():
     assert op.share_memory()(*bags([5])).eq(-3).all()
 
 
+def test_a_large_outputs_memory_is_used_again_only_when_nothing_sees_it():
+    op = BatchedEmbedding([Table("t", 3, 1024)]).requires_grad_(False)
+
+    def look_up(row):
+        return op(torch.full((999,), row), torch.arange(1000))
+
+    views = [look_up(0)[5], look_up(1).numpy()[5]]
+    storage = look_up(2).untyped_storage()
+    assert len({look_up(0).data_ptr() for _ in range(5)} | {storage.data_ptr()}) == 2
+    views.append(torch.empty(0).set_(storage)[:1024])
+    assert [view.tolist() for view in views] == op.weight("t").tolist()
+
+
 def test_loading_writes_to_the_file_and_a_copy_does_not(tmp_path):
     table = Table("t", 5, 7, path=tmp_path / "t")
     op = BatchedEmbedding([table])

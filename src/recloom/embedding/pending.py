@@ -15,11 +15,10 @@ _PATIENCE = 100  # backward passes without a step, before a warning
 
 
 def seal(values: torch.Tensor) -> object:
-    """Changes when the values do. The ends catch a refill through `.data`, which has no version."""
+    """Changes with the values. A sample catches refills through `.data`, which has no version."""
     start = values.data_ptr()
-    size = min(values.nbytes, 256) if values.is_cpu and start else 0
-    ends = size and (string_at(start, size), string_at(start + values.nbytes - size, size))
-    return values._version, ends
+    first = string_at(start, min(values.nbytes, 1024)) if values.is_cpu and start else b""
+    return values._version, first
 
 
 class _Entry(NamedTuple):
@@ -51,9 +50,12 @@ class PendingGradients:
         pass_id: int,
     ) -> None:
         with self.lock:
-            ids = {id(tables.parameters[number]): number for number in numbers}
-            if orphans := set(ids).difference(*self.owners.values()):
-                name = tables.features.tables[min(map(ids.__getitem__, orphans))].name
+            owned = frozenset().union(*self.owners.values())
+            # Usually every table has an optimizer, which is quicker to see.
+            if not owned.issuperset(map(id, tables.parameters)) and (
+                orphans := [n for n in numbers if id(tables.parameters[n]) not in owned]
+            ):
+                name = tables.features.tables[min(orphans)].name
                 raise RuntimeError(
                     f"Table {name!r} got a gradient, but no sparse optimizer trains it, and "
                     "torch.optim's optimizers cannot. Once the model is loaded, create one, such "

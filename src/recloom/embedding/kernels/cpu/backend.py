@@ -1,13 +1,11 @@
 """The `Kernels` interface on the CPU: fills the argument blocks and launches the drivers."""
 
 import ctypes
-import math
 from collections.abc import Callable
 
 import torch
 
-from recloom.embedding import storage
-from recloom.embedding.kernels.cpu import lookup_drivers, lookup_routines, threads
+from recloom.embedding.kernels.cpu import lookup_drivers, lookup_routines, outputs, threads
 from recloom.embedding.kernels.cpu.records import LOOKAHEAD, Call, Check
 from recloom.embedding.kernels.cpu.update_launch import update
 from recloom.embedding.kernels.interface import Gradient, Lookups, Tables
@@ -18,7 +16,7 @@ __all__ = ["check", "forward", "update", "weights_gradient"]
 _CPU = torch.device("cpu")
 
 
-def _empty(shape: int | tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def _empty(shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     # Explicit, because the caller may have changed PyTorch's default dtype or device.
     return torch.empty(shape, dtype=dtype, device=_CPU)
 
@@ -93,11 +91,7 @@ def _walk(
 
 
 def forward(lookups: Lookups, tables: Tables) -> torch.Tensor:
-    shape = lookups.layout.shape
-    # malloc maps a block this large afresh each time, and small pages would fault for longer
-    # than the lookup takes.
-    fresh = math.prod(shape) * 4 >= 32 << 20
-    output = storage.zeros(shape, torch.float32, _CPU) if fresh else _empty(shape)
+    output = outputs.empty(lookups.layout.shape)
     _walk(lookup_routines.forward, lookups, tables, None, output)
     return output
 
