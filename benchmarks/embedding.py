@@ -9,12 +9,14 @@ import itertools
 import warnings
 from statistics import geometric_mean, median
 from time import perf_counter
+from unittest import mock
 
 import torch
 
 from benchmarks.report import print_header, print_row
-from benchmarks.sides import SIDES, Unsupported
+from benchmarks.sides import SIDES, Recloom, Unsupported
 from benchmarks.workloads import STANDARD, VARIANTS
+from recloom.embedding.kernels.cpu import threads
 
 
 def measure(workload, batches, seconds):
@@ -42,6 +44,25 @@ def measure(workload, batches, seconds):
                 del output
     warm = {name: pairs[len(batches) :] for name, pairs in times.items()}
     return {name: tuple(map(median, zip(*pairs, strict=True))) for name, pairs in warm.items()}
+
+
+def python_share(workload, batches):
+    """The part of Recloom's step that is spent outside its kernels."""
+    side, gradient = Recloom(workload), torch.randn(workload.output_shape(batches[0][0]))
+    run, inside, shares = threads.run, [], []
+
+    def timed(*arguments):
+        start = perf_counter()
+        run(*arguments)
+        inside.append(perf_counter() - start)
+
+    with mock.patch.object(threads, "run", timed):
+        for batch in batches * 8:
+            inside.clear()
+            start = perf_counter()
+            side.update(side.forward(batch), gradient)
+            shares.append(1 - sum(inside) / (perf_counter() - start))
+    return median(shares)
 
 
 def bandwidth():
@@ -87,10 +108,12 @@ def print_times(name, workload, results):
 def print_traffic(traffic):
     read, rewrite = bandwidth()
     print(f"\nStreaming: {read / 1e9:.0f} GB/s read, {rewrite / 1e9:.0f} GB/s read and written.")
-    print_header("Workload", "Forward, GB/s", "Of streaming", "Update, GB/s", "Of streaming")
-    for name, (forward, update) in traffic.items():
+    print_header(
+        "Workload", "Forward, GB/s", "Of streaming", "Update, GB/s", "Of streaming", "Python"
+    )
+    for name, (forward, update, python) in traffic.items():
         rates = (f"{forward / 1e9:.0f}", f"{forward / read:.0%}")
-        print_row(name, *rates, f"{update / 1e9:.0f}", f"{update / rewrite:.0%}")
+        print_row(name, *rates, f"{update / 1e9:.0f}", f"{update / rewrite:.0%}", f"{python:.0%}")
 
 
 def main():
@@ -115,7 +138,11 @@ def main():
             forward, step = results["Recloom"]
             speedups.append(results["FBGEMM"][1] / step)
             moved = compulsory_bytes(known[name], batches[0])
-            traffic[name] = moved[0] / forward, moved[1] / (step - forward)
+            traffic[name] = (
+                moved[0] / forward,
+                moved[1] / (step - forward),
+                python_share(known[name], batches),
+            )
     if traffic:
         print(f"\nStep against FBGEMM, geometric mean: {geometric_mean(speedups):.1f}x")
         print_traffic(traffic)
