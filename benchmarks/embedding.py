@@ -27,7 +27,7 @@ def measure(workload, batches, seconds):
         with contextlib.suppress(Unsupported):
             side = build(workload)
             own = [side.prepare(batch) for batch in batches]
-            runs[name] = side, own, side.prepare_gradient(own[0], gradient)
+            runs[name] = side, own, side.prepare_gradient(own[0], gradient.clone())
     times = {name: [] for name in runs}
     deadline = perf_counter() + seconds
     for turn in itertools.count():
