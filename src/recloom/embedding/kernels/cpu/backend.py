@@ -74,7 +74,10 @@ def _walk(
     routines_address, tables_address = map(ctypes.addressof, tables.cache[key])
     work = target.numel() + lookups.rows.numel() * layout.features.mean_dim
     team = threads.count(work)
+    stretches = (ctypes.c_int64 * team)()
     job = Call(
+        threads=team,
+        stretches=ctypes.addressof(stretches),
         features=layout.address,
         feature_count=len(layout.records),
         pieces=_pieces(len(layout.records), work, team),

@@ -7,6 +7,7 @@ import numpy as np
 from recloom.embedding.kernels.cpu.compiler import driver
 from recloom.embedding.kernels.cpu.intrinsics import call, fetch_add, helper, pointer, record
 from recloom.embedding.kernels.cpu.records import CALL, CHECK
+from recloom.embedding.kernels.cpu.scheduling import claim
 from recloom.embedding.kernels.interface import SKIPPED
 from recloom.embedding.layout import FEATURE
 
@@ -83,9 +84,10 @@ def walk_outputs(address: Any) -> None:
     """Hand each feature's output rows, a piece at a time, to its table's routine."""
     job = record(address, CALL, 0)
     routines, tables = pointer(job.routines, np.int64), pointer(job.tables, np.int64)
+    thread = fetch_add(job, "arrived", 1)
     while True:
-        task = fetch_add(job, "next_task", 1)
-        if task >= job.feature_count * job.pieces:
+        task = claim(job, thread, job.feature_count * job.pieces)
+        if task < 0:
             break
         feature = record(job.features, FEATURE, task // job.pieces)
         first, last = _piece(np.int64(0), feature.outputs, task, job.pieces)

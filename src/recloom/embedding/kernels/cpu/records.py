@@ -1,6 +1,6 @@
 """The argument blocks that Python fills and the drivers and routines read.
 
-Arrays are passed as addresses. `next_task` is the counter from which threads claim work.
+Arrays are passed as addresses.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ MOST_STATES = 4
 MOST_DIGIT_BITS = 12
 
 CHECK = record_type(
-    "next_task",
+    "next_task",  # the counter from which threads claim work
     "finished",
     "bad",  # set by the drivers: how many entries were refused
     "indices",
@@ -41,9 +41,13 @@ CHECK = record_type(
 WALK_FIELDS = ("rows", "offsets", "weights", "skipped", "source", "target")
 WALK = record_type(*WALK_FIELDS)
 
+# For `scheduling.claim`: a STRETCH for each thread, and the counter that numbers the threads.
+_TEAM_FIELDS = ("threads", "stretches", "arrived")
+STRETCH = record_type("taken")
+
 # A walk over every feature.
 CALL = record_type(
-    *WALK_FIELDS, "next_task", "features", "feature_count", "pieces", "routines", "tables"
+    *WALK_FIELDS, *_TEAM_FIELDS, "features", "feature_count", "pieces", "routines", "tables"
 )
 
 # One backward pass: a walk whose `source` is the output's gradient.
@@ -67,9 +71,7 @@ UPDATE_TASK = record_type("table", "part", "parts")
 TALLY = record_type("lookups", "floats", "scattered")
 
 UPDATE = record_type(
-    "next_task",
-    "next_scratch",
-    "threads",
+    *_TEAM_FIELDS,
     "tasks",
     "task_count",  # set by the planning driver
     "most_lookups",  # of any one table; likewise

@@ -22,6 +22,7 @@ from recloom.embedding.kernels.cpu.records import (
     UPDATE,
     UPDATE_TASK,
 )
+from recloom.embedding.kernels.cpu.scheduling import claim
 from recloom.embedding.layout import FEATURE
 
 
@@ -196,10 +197,11 @@ def _collect(job: Any, task: Any, table: Any, scratch: Any) -> int:
 @driver
 def update(address: Any) -> None:
     job = record(address, UPDATE, 0)
-    scratch = record(job.scratches, SCRATCH, fetch_add(job, "next_scratch", 1))
+    thread = fetch_add(job, "arrived", 1)
+    scratch = record(job.scratches, SCRATCH, thread)
     while True:
-        index = fetch_add(job, "next_task", 1)
-        if index >= job.task_count:
+        index = claim(job, thread, job.task_count)
+        if index < 0:
             break
         task = record(job.tasks, UPDATE_TASK, index)
         table = record(job.tables, TABLE, task.table)

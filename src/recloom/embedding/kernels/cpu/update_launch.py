@@ -51,8 +51,10 @@ def update(
     values = (ctypes.c_float * len(numbers))(*numbers.values())
     tasks = (ctypes.c_char * ((len(targets.numbers) + 2 * team) * UPDATE_TASK.itemsize))()
     per_table = (ctypes.c_char * (len(features.tables) * TALLY.itemsize))()
+    stretches = (ctypes.c_int64 * team)()
     job = Update(
         threads=team,
+        stretches=ctypes.addressof(stretches),
         tasks=ctypes.addressof(tasks),
         per_table=ctypes.addressof(per_table),
         tables=tables,
