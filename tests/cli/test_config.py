@@ -64,6 +64,7 @@ def test_flags_outrank_set_which_outranks_the_file(tmp_path):
         ("data.labels=['a', 'a']", "name each label once"),
         ("model=3", "must be a section"),
         ("model.dim", "key=value"),
+        ("#dim=3", "Unknown setting '#dim'"),
     ],
 )
 def test_mistakes_name_the_key_and_the_fix(assignment, message):

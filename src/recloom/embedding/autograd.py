@@ -69,20 +69,23 @@ def _keep(call: Call, gradient: Gradient) -> None:
     It is copied only if it must be: always copying would add a sixth to a step with short bags.
     """
     if gradient.values.is_inference():  # such a tensor has no version to watch
-        with torch.inference_mode(False):
-            gradient = gradient._replace(values=gradient.values.clone())
+        gradient = _copied(gradient)
     sealed, pass_id = seal(gradient.values), torch._C._current_graph_task_id()
 
     @uncompiled
     def hand_over() -> None:
         kept, kept_seal = gradient, sealed
         if _is_shared(gradient.values) and seal(gradient.values) == sealed:
-            with torch.inference_mode(False):
-                kept = gradient._replace(values=gradient.values.clone())
+            kept = _copied(gradient)
             kept_seal = seal(kept.values)
         call.pending.add(kept, kept_seal, call.tables, call.trainable, pass_id)
 
     torch.autograd.Variable._execution_engine.queue_callback(hand_over)
+
+
+def _copied(gradient: Gradient) -> Gradient:
+    with torch.inference_mode(False):
+        return gradient._replace(values=gradient.values.clone())
 
 
 def _is_shared(values: torch.Tensor) -> bool:

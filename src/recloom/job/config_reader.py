@@ -93,7 +93,7 @@ def _parse_key(text: str) -> Key:
     while isinstance(nested, dict) and nested:
         [(part, nested)] = nested.items()
         key.append(part)
-    return tuple(key)
+    return tuple(key) or (text,)  # TOML takes a key that starts with # for a comment
 
 
 def _assign(values: dict[str, Any], key: Key, value: Any) -> None:
