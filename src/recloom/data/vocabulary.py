@@ -4,27 +4,19 @@ Arrow's `index_in` would rebuild its hash table for every chunk, which for milli
 more than the lookups. This table is built once and reads Arrow's buffers in place.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from recloom._compiler import loop
 
 Integers = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
 
-def _compiled(function: Callable[..., int]) -> Callable[..., int]:
-    try:
-        compiled: Callable[..., int] = numba.njit(cache=True, nogil=True)(function)
-    except RuntimeError:  # nowhere to write the cache
-        compiled = numba.njit(nogil=True)(function)
-    return compiled
-
-
-@_compiled
+@loop
 def _find(
     slots: Integers,
     text: Bytes,

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from recloom._uncompiled import uncompiled
 from recloom.embedding.inputs import plain
 from recloom.embedding.kernels.interface import Gradient, Kernels, Lookups, Tables
 from recloom.embedding.pending import PendingGradients, seal
-from recloom.embedding.uncompiled import uncompiled
 
 # Stands in the graph for all trainable tables, which get no `.grad`, so that backward reaches
 # them through one edge.

@@ -7,12 +7,12 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import nn
 
+from recloom._uncompiled import uncompiled
 from recloom.embedding import inputs, storage
 from recloom.embedding.kernels import KernelChoice, select
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.layout import Features, Layout
 from recloom.embedding.table import Table
-from recloom.embedding.uncompiled import uncompiled
 from recloom.errors import suggest
 
 BadIds = Literal["raise", "skip"]

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from recloom._uncompiled import uncompiled
 from recloom.embedding import storage
 from recloom.embedding.base import TableModule
 from recloom.embedding.batched import BatchedEmbedding
@@ -20,7 +21,6 @@ from recloom.embedding.optim.cohort import Cohort
 from recloom.embedding.optim.groups import Group, find_tables, make_groups
 from recloom.embedding.optim.settings import check_settings
 from recloom.embedding.table import Table
-from recloom.embedding.uncompiled import uncompiled
 
 # PyTorch adds "differentiable" to the defaults of an optimizer that is copied.
 _NOT_FOR_RULES = frozenset({"seed", "stochastic_rounding", "betas", "differentiable"})

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from recloom.embedding.kernels.cpu.compiler import driver
+from recloom.embedding.kernels.cpu.drivers import driver
 from recloom.embedding.kernels.cpu.intrinsics import call, fetch_add, helper, pointer, record
 from recloom.embedding.kernels.cpu.records import CALL, CHECK
 from recloom.embedding.kernels.cpu.scheduling import claim

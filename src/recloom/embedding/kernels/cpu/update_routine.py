@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from recloom import _compiler
 from recloom.embedding.kernels import rounding
-from recloom.embedding.kernels.cpu import compiler
 from recloom.embedding.kernels.cpu.ir import F32, I32, I64, Function, Value, Variable
 from recloom.embedding.kernels.cpu.records import ROW_SHIFT, SCRATCH, TABLE, UPDATE
 from recloom.embedding.kernels.cpu.rows import (
@@ -171,4 +171,4 @@ class _Update(Function):
 
 @functools.cache
 def update(recipe: Recipe, dim: int, dtype: torch.dtype, states: States, stochastic: bool) -> int:
-    return compiler.routine_address(_Update(recipe, dim, dtype, states, stochastic).build())
+    return _compiler.routine_address(_Update(recipe, dim, dtype, states, stochastic).build())

@@ -1,4 +1,4 @@
-"""Turning drivers and routines into machine code, and keeping it on disk."""
+"""Turning Python loops and LLVM routines into machine code, and keeping it on disk."""
 
 import contextlib
 import functools
@@ -15,35 +15,19 @@ import llvmlite.binding as llvm
 import numba
 
 from recloom._files import atomic
-from recloom.embedding import layout
 
 _DIGEST_BYTES = 32
 _lock = threading.RLock()
 
 
-def driver(function: Callable[[Any], None]) -> Callable[[], Any]:
-    """Decorate a Numba function of one address. Calling the result compiles it, once."""
-
-    @functools.cache
-    def compiled() -> Any:
-        # Numba names its cache entry after the function, and notices changes only in the
-        # function's own file; the digest covers the helpers and records in other files.
-        function.__qualname__ = f"{function.__name__}_{_source_digest()}"
-        build = functools.partial(numba.cfunc, "void(voidptr)", error_model="numpy")
-        try:
-            return build(cache=True)(function)
-        except Exception:  # no writable folder, or a damaged entry; a true fault recurs below
-            return build(cache=False)(function)
-
+def loop(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a Numba function over arrays. It releases the GIL."""
+    build = functools.partial(numba.njit, nogil=True, error_model="numpy")
+    try:
+        compiled: Callable[..., Any] = build(cache=True)(function)
+    except RuntimeError:  # nowhere to write the cache
+        compiled = build()(function)
     return compiled
-
-
-@functools.cache
-def _source_digest() -> str:
-    digest = hashlib.sha256()
-    for path in [Path(layout.__file__), *sorted(Path(__file__).parent.glob("*.py"))]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
 
 
 @functools.cache
