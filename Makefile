@@ -36,4 +36,5 @@ peers: .venv/peers
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.embedding
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.metrics
 	$(if $(DATA),$(BIN)/python -m benchmarks.quality "$(DATA)")

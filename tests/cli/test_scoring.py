@@ -5,12 +5,13 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 
 
 def test_evaluate_agrees_with_scikit_learn_on_predicts_scores(recloom, run, files, log, tmp_path):
     moved = shutil.copytree(run, tmp_path / "moved")
-    results = json.loads(recloom("evaluate", moved, files / "test.csv", "--json").out)
+    more = "--set", 'metrics.extra=["auprc", "auc"]', "--set", "metrics.mode=unfused"
+    results = json.loads(recloom("evaluate", moved, files / "test.csv", "--json", *more).out)
     recloom("predict", moved, files / "test.csv", "--out", tmp_path / "s.csv", "--keep", "request")
     scores = pyarrow.csv.read_csv(tmp_path / "s.csv")
     assert scores.column_names == ["request", "click_score", "buy_score"]
@@ -21,7 +22,23 @@ def test_evaluate_agrees_with_scikit_learn_on_predicts_scores(recloom, run, file
         y, p = labels.drop_null(), scores[f"{label}_score"].filter(labels.is_valid())
         assert results[f"{label}/auc"] == pytest.approx(roc_auc_score(y, p))
         assert results[f"{label}/logloss"] == pytest.approx(log_loss(y, p))
+        assert results[f"{label}/auprc"] == pytest.approx(average_precision_score(y, p))
         assert results[f"{label}/auc"] > 0.83
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "message"),
+    [
+        ("tower_qps", 0, "buy/tower_qps: "),
+        ("aucpr", 2, "Did you mean"),
+        ("ndcg@5", 2, "needs groups"),
+    ],
+)
+def test_extra_metrics(recloom, run, files, name, code, message):
+    setting = f'metrics.extra=["{name}"]'
+    assert message in "".join(
+        recloom("evaluate", run, files / "test.csv", "--set", setting, code=code)
+    )
 
 
 def test_predict_needs_only_the_inputs_and_takes_unseen_ids(recloom, run, tmp_path):

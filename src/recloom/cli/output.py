@@ -72,12 +72,19 @@ def show_unfamiliar(shares: Mapping[str, float]) -> None:
 
 
 def show_metrics(labels: Sequence[str], metrics: Mapping[str, float]) -> None:
+    """A row for each label. Further metrics go below, where any number of them fits."""
     table = Table("Label", box=None, pad_edge=False)
     for title in _METRIC_TITLES.values():
         table.add_column(title, justify="right")
+    rest = {key: value for key, value in metrics.items() if key not in ("rows", "loss")}
     for label in labels:
-        values = (metrics[f"{label}/{metric}"] for metric in _METRIC_TITLES)
-        table.add_row(
-            _printable(label), *("undefined" if math.isnan(x) else f"{x:.4f}" for x in values)
-        )
-    _console(stderr=False).print(table)
+        values = (rest.pop(f"{label}/{metric}") for metric in _METRIC_TITLES)
+        table.add_row(_printable(label), *map(_number, values))
+    console = _console(stderr=False)
+    console.print(table)
+    for key, value in rest.items():
+        console.print(f"{_printable(key)}: {_number(value)}", soft_wrap=True)
+
+
+def _number(value: float) -> str:
+    return "undefined" if math.isnan(value) else f"{value:.4f}" if value < 1e4 else f"{value:,.0f}"

@@ -66,9 +66,17 @@ class TrainingSettings(Section):
     """Its decay, applied to the rows that a batch reads."""
 
 
+class MetricsSettings(Section):
+    extra: list[str] = Field(default=[])
+    """Metrics to report beside auc, logloss, ne and calibration, such as "auprc"."""
+    mode: Literal["fused_tasks_and_states", "fused_tasks", "unfused"] = "fused_tasks_and_states"
+    """fused_tasks_and_states, fused_tasks or unfused; the values are the same."""
+
+
 class Config(Section):
     version: Literal[1] = 1
     data: DataSettings = DataSettings()
     columns: dict[str, Column] = Field(default={})
     model: ModelSettings = ModelSettings()
     training: TrainingSettings = TrainingSettings()
+    metrics: MetricsSettings = MetricsSettings()

@@ -43,15 +43,15 @@ def check_reading_only(assignments: Iterable[str]) -> None:
     """Refuse a `--set` that would change a trained model rather than how files are read."""
     for assignment in assignments:
         match _parse_assignment(assignment)[0]:
-            case ("data", "delimiter" | "header" | "quotes"):
+            case ("data", "delimiter" | "header" | "quotes") | ("metrics", _):
                 pass
             case ("columns", _, "separator" | "decimal" | "words"):
                 pass
             case _:
                 raise UserError(
                     f"--set {assignment} cannot change a trained run. Here it takes "
-                    "data.delimiter, data.header, data.quotes, and a column's separator, decimal "
-                    "or words."
+                    "data.delimiter, data.header, data.quotes, a column's separator, decimal or "
+                    "words, and the metrics settings."
                 )
 
 

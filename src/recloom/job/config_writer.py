@@ -21,7 +21,8 @@ def config_text(config: Config, reasons: Mapping[str, str] | None = None) -> str
             options["separator"] = column.separator
         value = options if len(options) > 1 else column.role
         lines.append(_entry(name, value, (reasons or {}).get(name)))
-    lines += ["", *_section("model", config.model), "", *_section("training", config.training)]
+    for title in ("model", "training", "metrics"):
+        lines += ["", *_section(title, getattr(config, title))]
     return "\n".join(lines) + "\n"
 
 

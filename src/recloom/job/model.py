@@ -12,11 +12,9 @@ from recloom.data.rows import Batch
 from recloom.embedding import EmbeddingCollection, Table
 from recloom.errors import UserError
 from recloom.job.config import Config, TrainingSettings
-from recloom.metrics import MetricSet, Task
 from recloom.models import DLRM, DCNv2
 from recloom.train import StepResult
 
-METRICS = ("auc", "logloss", "ne", "calibration")
 SCORING_BATCH = 4096
 
 RankingModel = DCNv2 | DLRM
@@ -69,11 +67,10 @@ def build_optimizers(
 
 
 class Objective:
-    """The tasks of a job: their loss and their metrics."""
+    """The tasks of a job: their loss, and what their metrics are given."""
 
     def __init__(self, labels: list[str]) -> None:
         self._labels = labels
-        self.metrics = MetricSet(map(Task, labels), METRICS)
 
     def step(self, model: nn.Module, batch: Batch) -> StepResult:
         """The mean log loss over all the labels that are present."""

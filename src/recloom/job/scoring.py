@@ -17,6 +17,7 @@ from recloom.data.loader import Loader
 from recloom.data.source import Source
 from recloom.errors import UserError
 from recloom.job.inputs import check_same_shape
+from recloom.job.metrics import build_metrics
 from recloom.job.model import SCORING_BATCH, Objective
 from recloom.job.run_folder import SavedRun
 
@@ -44,18 +45,18 @@ class Scorer:
     def evaluate(self, files: Sequence[Path]) -> dict[str, float]:
         """The number of "rows" that have a label, and each "<label>/<metric>"."""
         labels = self._run.config.data.labels
-        objective, count = Objective(labels), 0
+        objective, metrics, count = Objective(labels), build_metrics(self._run.config), 0
         for chunk in _chunks(self._run, files, labels, "to use as a label"):
             for batch in self._batches(chunk, labels):
                 count += int((~batch.labels.isnan()).any(1).sum())
                 with torch.no_grad():
                     result = objective.step(self._run.model, batch)
-                objective.metrics.update(result.output, result.target)
+                metrics.update(result.output, result.target)
         if not count:
             raise UserError(
                 f"No row has a value for {labels}. For such rows, use `recloom predict`."
             )
-        return {"rows": count, **objective.metrics.compute()}
+        return {"rows": count, **metrics.compute()}
 
     def predict(self, files: Sequence[Path], out: Path, keep: Sequence[str]) -> int:
         """Write the kept columns and the scores of each row, in order. Returns how many rows."""

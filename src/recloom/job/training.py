@@ -13,6 +13,7 @@ from recloom.data.rows import Rows
 from recloom.errors import UserError
 from recloom.job.config import Config
 from recloom.job.inputs import Inputs
+from recloom.job.metrics import build_metrics
 from recloom.job.model import SCORING_BATCH, Objective, build_model, build_optimizers
 from recloom.job.run_folder import WEIGHTS, describe_run, new_run_folder
 from recloom.train import Checkpoint, EarlyStopping, ProgressBar, Trainer
@@ -30,6 +31,7 @@ class Outcome:
 def train(inputs: Inputs, folder: Path, on_prepared: Callable[[Prepared], None]) -> Outcome:
     config = inputs.config
     _require_a_table(config)
+    metrics = build_metrics(config)
     with new_run_folder(folder) as cache:
         seed = config.training.seed
         data = Dataset(inputs.train, inputs.valid, config.data, config.columns, seed).prepare(cache)
@@ -53,7 +55,7 @@ def train(inputs: Inputs, folder: Path, on_prepared: Callable[[Prepared], None])
             model,
             objective.step,
             build_optimizers(settings, model),
-            metrics=objective.metrics,
+            metrics=metrics,
             hooks=[ProgressBar(shown), EarlyStopping(patience=settings.patience), checkpoint],
         )
         run = trainer.fit(

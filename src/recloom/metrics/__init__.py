@@ -1,5 +1,6 @@
 """Streaming metrics for several tasks at once."""
 
-from recloom.metrics.metric_set import MetricSet, Task
+from recloom.metrics.definitions import Metric, Task
+from recloom.metrics.metric_set import MetricSet
 
-__all__ = ["MetricSet", "Task"]
+__all__ = ["Metric", "MetricSet", "Task"]

@@ -1,102 +1,139 @@
 """Several metrics for several tasks, updated together."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from typing import get_args
 
-import torch
+from torch import Tensor, distributed
 
+from recloom._uncompiled import uncompiled
 from recloom.errors import suggest
-from recloom.metrics.auc import Auc
-from recloom.metrics.sums import FORMULAS, Sums, batch_sums
+from recloom.metrics import batch, results, saving
+from recloom.metrics.batch import PerTask
+from recloom.metrics.definitions import Metric, Task
+from recloom.metrics.formulas.catalog import THROUGHPUT
+from recloom.metrics.plan import Mode, Plan
+from recloom.metrics.ranks import Ranks
+from recloom.metrics.state import Settings, State
 
-PerTask = Mapping[str, torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Task:
-    """One thing that a model predicts."""
-
-    name: str
+_MAPPING = (dict, Mapping)  # the first is much quicker to test for
 
 
 class MetricSet:
     """Accumulates metrics over a stream of batches.
 
-        metrics = MetricSet([Task("click")], ["auc", "ne"])
+        metrics = MetricSet([Task("click")], ["auc", "ne"], window=1_000_000)
         metrics.update(predictions={"click": p}, labels={"click": y})
-        metrics.compute()  # {"click/auc": 0.79, "click/ne": 0.81}
+        metrics.compute()  # {"click/auc": 0.79, "click/window_auc": 0.80, ...}
 
     Args:
         tasks: The tasks.
-        metrics: Any of "auc", "logloss" (in nats), "ne" and "calibration".
+        metrics: Names and `Metric` objects, for each task that does not list its own.
+        window: Also report each metric over this many of the newest rows of all ranks.
+        mode: How much is done in one pass and one collective. The values are the same.
+        lifetime: False reports only the window, which bounds the memory of every metric.
+        warmup: How many updates tower_qps and throughput leave out, after a reset or a load.
+        bins: Lifetime auc, auprc and threshold are exact for up to this many distinct scores.
+            Beyond that, the nearest scores count as tied.
+        process_group: The ranks that `compute` covers; by default all.
     """
 
-    def __init__(self, tasks: Iterable[Task], metrics: Iterable[str]) -> None:
-        self.tasks, self.metrics = tuple(tasks), tuple(metrics)
-        if not self.tasks or not all(isinstance(task, Task) for task in self.tasks):
-            raise ValueError("Pass a non-empty list of Task objects.")
-        self._names = [task.name for task in self.tasks]
-        if len(set(self._names)) < len(self._names):
-            raise ValueError(f"Give each task its own name; got {self._names}.")
-        for metric in self.metrics:
-            if metric not in (known := ["auc", *FORMULAS]):
-                raise ValueError(f"There is no metric {metric!r}. {suggest(metric, known)}")
+    def __init__(
+        self,
+        tasks: Iterable[Task],
+        metrics: Iterable[str | Metric] = (),
+        *,
+        window: int | None = None,
+        mode: Mode = "fused_tasks_and_states",
+        lifetime: bool = True,
+        warmup: int = 100,
+        bins: int = 131_072,
+        process_group: "distributed.ProcessGroup | None" = None,
+    ) -> None:
+        tasks = [tasks] if isinstance(tasks, Task) else list(tasks)
+        if not tasks or not all(isinstance(task, Task) for task in tasks):
+            raise ValueError('Pass a non-empty list of Task objects, such as [Task("click")].')
+        self._numbers = {task.name: number for number, task in enumerate(tasks)}
+        if len(self._numbers) < len(tasks):
+            raise ValueError(f"Give each task its own name; got {[task.name for task in tasks]}.")
+        if mode not in get_args(Mode):
+            raise ValueError(f"There is no mode {mode!r}. {suggest(str(mode), get_args(Mode))}")
+        counts = ("window", 1 if window is None else window, 1), ("warmup", warmup, 0)
+        for name, value, least in (*counts, ("bins", bins, 2)):
+            if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+                raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
+        if not lifetime and window is None:
+            raise ValueError("With lifetime=False there is nothing to report. Pass a window.")
+
+        given = [metrics] if isinstance(metrics, str | Metric) else list(metrics)
+        shared = [metric for metric in given if metric != THROUGHPUT]
+        self._plans = [Plan(task, shared, mode) for task in tasks]
+        if not given and not any(plan.metrics for plan in self._plans):
+            raise ValueError('Name at least one metric, as in MetricSet(tasks, ["auc", "ne"]).')
+        self._settings = Settings(
+            int(window or 0), bool(lifetime), mode, int(warmup), int(bins), THROUGHPUT in given
+        )
+        self._group = process_group
         self.reset()
 
     def reset(self) -> None:
-        self._sums = {name: [0.0] * len(Sums._fields) for name in self._names}
-        self._aucs = {name: Auc() for name in self._names if "auc" in self.metrics}
+        """Forget every row, and start the warm-up again."""
+        self._state = State(self._plans, self._settings)
 
-    def update(self, predictions: PerTask, labels: PerTask, weights: PerTask | None = None) -> None:
-        """Add a batch. A NaN label or a zero weight leaves a row out of that task.
+    @uncompiled
+    def update(
+        self,
+        predictions: PerTask,
+        labels: PerTask,
+        weights: PerTask | Tensor | None = None,
+        groups: PerTask | Tensor | None = None,
+        segments: PerTask | Tensor | None = None,
+    ) -> None:
+        """Add a batch, for any of the tasks. On an error, nothing is added for any.
 
-        Predictions are probabilities. On an error, nothing is added for any task.
+        Args:
+            predictions: By task, a value for each row; for multiclass_recall, [rows, classes].
+            labels: Likewise. NaN masks the row for that task.
+            weights: By task, or one tensor for all; by default 1. Zero masks the row.
+            groups: Likewise, each row's user or session as an integer, for the grouped metrics.
+            segments: Likewise, each row's segment, from 0, for segmented_ne.
         """
-        weights = weights or {}
-        for name in (*predictions, *labels, *weights):
-            if name not in self._names:
-                raise ValueError(f"There is no task {name!r}. {suggest(name, self._names)}")
-            if name not in predictions or name not in labels:
-                raise ValueError(f"Task {name!r} needs both predictions and labels.")
-        checked = {
-            name: _counted_rows(name, predictions[name], labels[name], weights.get(name))
-            for name in predictions
-        }
-        for name, rows in checked.items():
-            added = zip(self._sums[name], batch_sums(*rows).tolist(), strict=True)
-            self._sums[name] = [total + value for total, value in added]
-            if name in self._aucs:
-                self._aucs[name].update(*rows)
+        self._check_names(predictions, labels, (weights, groups, segments))
+        batches = {}
+        for name, values in predictions.items():
+            number = self._numbers[name]
+            plan = self._plans[number]
+            batches[number] = batch.read(plan, values, labels[name], weights, segments, groups)
+        self._state.add(batches)
 
-    def compute(self) -> dict[str, float]:
-        """Each `"<task>/<metric>"` since the last reset. An undefined value is NaN."""
-        return {
-            f"{name}/{metric}": self._aucs[name].compute()
-            if metric == "auc"
-            else FORMULAS[metric](Sums(*self._sums[name]))
-            for name in self._names
-            for metric in self.metrics
-        }
+    def _check_names(self, predictions: PerTask, labels: PerTask, others: Iterable[object]) -> None:
+        if not isinstance(predictions, _MAPPING) or not isinstance(labels, _MAPPING):
+            example = f"{{{self._plans[0].name!r}: tensor}}"
+            raise TypeError(f"Pass predictions and labels by task, as in {example}.")
+        for given in (predictions, labels, *others):
+            if given is None or not isinstance(given, _MAPPING):
+                continue
+            if not given.keys() <= self._numbers.keys():
+                name = next(name for name in given if name not in self._numbers)
+                raise ValueError(f"There is no task {name!r}. {suggest(str(name), self._numbers)}")
+        if predictions.keys() != labels.keys():
+            name = min(predictions.keys() ^ labels.keys())
+            raise ValueError(f"Task {name!r} needs both predictions and labels.")
 
+    @uncompiled
+    def compute(self, *, local: bool = False) -> dict[str, float]:
+        """Each `"<task>/<metric>"` and `"<task>/window_<metric>"`. An undefined value is NaN.
 
-def _counted_rows(
-    task: str, predictions: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Float64 copies of the rows that count."""
-    given = [predictions, labels, torch.ones_like(labels) if weights is None else weights]
-    p, y, w = (tensor.detach().double().flatten() for tensor in given)
-    if not len(p) == len(y) == len(w):
-        raise ValueError(
-            f"Task {task!r} has {len(p)} predictions, {len(y)} labels and {len(w)} weights. "
-            "Pass one of each per row."
-        )
-    counted = ~y.isnan() & (w != 0)
-    p, y, w = p[counted], y[counted], w[counted]
-    for values, top, what in (
-        (p, 1, "predictions must be probabilities (apply a sigmoid to logits)"),
-        (y, 1, "labels must be between 0 and 1, or NaN"),
-        (w, torch.finfo(w.dtype).max, "weights must be finite and at least 0"),
-    ):
-        if (bad := ~((values >= 0) & (values <= top))).any():
-            raise ValueError(f"Task {task!r}: {what}, got {float(values[bad][0])}.")
-    return p, y, w
+        Under `torch.distributed`, every rank must call this, and each gets the values over the rows
+        of all. With `local`, it covers this rank's rows and involves no other.
+        """
+        return results.compute(self._state, Ranks(self._group, local))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of all that this rank has accumulated, on the CPU."""
+        return saving.save(self._state)
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore the state of a set with the same tasks, metrics and window, in any mode."""
+        loaded = State(self._plans, self._settings)
+        saving.load(loaded, state)
+        self._state = loaded

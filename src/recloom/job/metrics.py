@@ -1,0 +1,33 @@
+"""The metrics of a job."""
+
+import torch
+
+from recloom.errors import UserError
+from recloom.job.config import Config
+from recloom.metrics import MetricSet, Task
+
+ALWAYS = ("auc", "logloss", "ne", "calibration")
+EXACT_ROWS = 4_000_000
+
+
+def build_metrics(config: Config) -> MetricSet:
+    """For validation and `evaluate`."""
+    settings, tasks = config.metrics, [Task(label) for label in config.data.labels]
+    for name in settings.extra:
+        _check(name)
+    names = dict.fromkeys([*ALWAYS, *settings.extra])
+    return MetricSet(tasks, names, mode=settings.mode, warmup=0, bins=EXACT_ROWS)
+
+
+def _check(name: str) -> None:
+    try:
+        metrics = MetricSet([Task("label", segments=1)], [name])
+    except ValueError as error:
+        raise UserError(f"metrics.extra: {error}") from None
+    try:
+        metrics.update({"label": torch.zeros(0)}, {"label": torch.zeros(0)})
+    except ValueError:
+        raise UserError(
+            f"metrics.extra: {name!r} needs groups, segments or classes, which a job does not "
+            "have. Remove it, or use recloom.metrics on the output of `recloom predict`."
+        ) from None

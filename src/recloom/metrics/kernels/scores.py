@@ -1,0 +1,183 @@
+"""Compiled loops that count each class's weight at each score, exactly or in a `Sketch`."""
+
+import itertools
+
+import numpy as np
+
+from recloom._compiler import loop
+from recloom.metrics.definitions import Array, Curve
+
+# A key is half the bits of a float64: of the score up to 0.5, of its distance from 1 up to 1, and
+# of the score again above that. Halving leaves room for scores that are not probabilities.
+_HALF = 0x3FE0000000000000 >> 1
+ONE = 2 * _HALF
+ABOVE_ONE = ONE - (0x3FF0000000000000 >> 1)
+UNUSED = 2**63 - 1
+_MAGNITUDE = 0x7FFFFFFF  # a float32 without its sign
+_BIN = np.dtype([("name", np.int64), ("negative", np.float64), ("positive", np.float64)])
+_BLOCK = 2048
+_SCRAMBLE = 0x5851F42D4C957F2D
+
+
+def decode(keys: Array) -> Array:
+    def floats(halves: Array) -> Array:
+        return (halves << 1).view(np.float64)
+
+    with np.errstate(invalid="ignore"):  # in the branches that are not taken
+        upper = np.where(keys <= ONE, 1 - floats(ONE - keys), floats(keys - ABOVE_ONE))
+        return np.where(keys <= _HALF, np.copysign(floats(np.abs(keys)), keys), upper)
+
+
+@loop
+def _encode(p: Array, y: Array, w: Array, keys: Array) -> None:
+    for row in range(len(p)):
+        score = np.float64(p[row])
+        near_one = (score > 0.5) & (score <= 1)
+        bits = np.float64(abs(1 - score if near_one else score)).view(np.int64) >> 1
+        key = ONE - bits if near_one else bits
+        key = key + ABOVE_ONE if score > 1 else key
+        key = -key if score < 0 else key
+        keys[row] = key if (y[row] == y[row]) & (w[row] != 0) else UNUSED
+
+
+def add(
+    keys: Array, weights: Array, shift: int, p: Array, y: Array, w: Array, limit: int
+) -> tuple[Array, Array, int]:
+    """The parts of a `Sketch`, with these rows added."""
+    most = min(limit, len(keys) + len(p))
+    table = np.empty(2 << (most - 1).bit_length(), _BIN)
+    # Except at first, one more bit nearly always makes room.
+    for tried in itertools.count():
+        count = _add(table, keys, weights, shift, p, y, w, most)
+        if count >= 0:
+            break
+        shift = _least_shift(keys, p, y, w, limit) if tried else shift + 1
+    keys, weights = _occupied(table, count, shift)
+    return keys, weights, shift
+
+
+def _least_shift(keys: Array, p: Array, y: Array, w: Array, limit: int) -> int:
+    everything = np.concatenate([keys, np.empty(len(p), np.int64)])
+    _encode(p, y, w, everything[len(keys) :])
+    everything.sort()
+    changes = (everything[1:] ^ everything[:-1])[everything[1:] != UNUSED]
+    # It must erase all but the limit - 1 greatest changes between neighbours.
+    return int(np.partition(changes.view(np.uint64), -limit)[-limit]).bit_length()
+
+
+@loop
+def _add(
+    table: Array, keys: Array, weights: Array, shift: int, p: Array, y: Array, w: Array, most: int
+) -> int:
+    """Fill a hash table of bins. Returns their number, or -1 if that is above `most`."""
+    for slot in range(len(table)):
+        table[slot].name, table[slot].negative, table[slot].positive = UNUSED, 0.0, 0.0
+    count: int = _insert(table, keys, weights.ravel(), shift, 0, most)
+    block, classes = np.empty(_BLOCK, np.int64), np.empty(2 * _BLOCK)
+    for start in range(0, len(p), _BLOCK):
+        part = slice(start, start + _BLOCK)
+        labels, sizes = y[part], w[part]
+        _encode(p[part], labels, sizes, block)
+        for row in range(len(labels)):
+            label = np.float64(labels[row])
+            classes[2 * row], classes[2 * row + 1] = sizes[row] * (1 - label), sizes[row] * label
+        count = _insert(table, block[: len(labels)], classes, shift, count, most)
+        if count < 0:
+            break
+    return count
+
+
+@loop
+def _insert(table: Array, keys: Array, weights: Array, shift: int, count: int, most: int) -> int:
+    mask = len(table) - 1
+    for row in range(len(keys)):
+        # Neighbouring bins get neighbouring slots, so the busy ones share cache lines and rarely
+        # collide. Only a collision scrambles.
+        name = keys[row] >> shift
+        slot = name & mask
+        entry = table[np.uint64(slot)]
+        if entry.name != name or keys[row] == UNUSED:
+            if keys[row] == UNUSED:
+                continue
+            stride = ((name ^ (name >> 29)) * _SCRAMBLE >> 32) | 1
+            while entry.name != name and entry.name != UNUSED:
+                slot = (slot + stride) & mask
+                entry = table[np.uint64(slot)]
+            if entry.name == UNUSED:
+                if count == most:
+                    return -1
+                entry.name, count = name, count + 1
+        negative, positive = weights[2 * row], weights[2 * row + 1]
+        entry.negative, entry.positive = entry.negative + negative, entry.positive + positive
+    return count
+
+
+@loop
+def _occupied(table: Array, count: int, shift: int) -> tuple[Array, Array]:
+    keys, weights = np.empty(count + 1, np.int64), np.empty((count + 1, 2))
+    place = 0
+    for entry in table:  # writing every slot avoids a branch that cannot be predicted
+        keys[place] = entry.name << shift
+        weights[place, 0], weights[place, 1] = entry.negative, entry.positive
+        place += entry.name != UNUSED
+    return keys[:count], weights[:count]
+
+
+def exact_curve(p: Array, y: Array, w: Array) -> Curve:
+    """Of the rows that count."""
+    # NumPy sorts values several times as fast as indices, so the usual row is packed into one.
+    if p.dtype == np.float32:
+        packed = np.empty(len(p), np.int64)
+        if (count := _pack(p.view(np.int32), y, w.view(np.int32), packed)) >= 0:
+            packed[:count].sort()
+            p, y, w = np.empty((3, count), np.float32)
+            _unpack(packed[:count], p, y, w)
+            return _curve(p, y, w)
+    kept = np.flatnonzero(~np.isnan(y) & (w != 0))
+    order = kept[np.argsort(p[kept])]
+    return _curve(p[order], y[order], w[order])
+
+
+def _curve(p: Array, y: Array, w: Array) -> Curve:
+    negative, positive = np.empty((2, len(p)))  # unlike Numba, NumPy asks for huge pages
+    count = _collapse(p, y, w, negative, positive)
+    return Curve(p[:count], negative[:count], positive[:count])
+
+
+@loop
+def _pack(scores: Array, y: Array, weights: Array, packed: Array) -> int:
+    """From the top: the score's rank among float32s, the label's bit and the weight's 31.
+
+    Returns the number of rows that count, or -1 if a label is between 0 and 1.
+    """
+    count, soft = 0, False
+    for row in range(len(y)):
+        size, weight = np.int64(scores[row] & _MAGNITUDE), np.int64(weights[row] & _MAGNITUDE)
+        soft |= (y[row] > 0) & (y[row] < 1) & (weight != 0)
+        rank = -size if scores[row] < 0 else size
+        packed[count] = rank << 32 | np.int64(y[row] == 1) << 31 | weight
+        count += (y[row] == y[row]) & (weight != 0)
+    return -1 if soft else count
+
+
+@loop
+def _unpack(packed: Array, p: Array, y: Array, w: Array) -> None:
+    for row in range(len(packed)):
+        rank = packed[row] >> 32
+        size = np.int32(abs(rank)).view(np.float32)
+        p[row], y[row] = -size if rank < 0 else size, packed[row] >> 31 & 1
+        w[row] = np.int32(packed[row] & _MAGNITUDE).view(np.float32)
+
+
+@loop
+def _collapse(p: Array, y: Array, w: Array, negative: Array, positive: Array) -> int:
+    """Sum each run of equal scores. The distinct ones overwrite `p`."""
+    count, previous, against, towards = 0, np.nan, 0.0, 0.0
+    for row in range(len(p)):
+        if p[row] != previous:
+            count, previous, against, towards = count + 1, p[row], 0.0, 0.0
+        label, place = np.float64(y[row]), np.uint64(count - 1)
+        against += w[row] * (1 - label)
+        towards += w[row] * label
+        p[place], negative[place], positive[place] = previous, against, towards
+    return count

@@ -1,0 +1,158 @@
+"""All that one rank has accumulated."""
+
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from recloom.metrics import sketch
+from recloom.metrics.batch import INPUTS, Batch, raise_first_fault
+from recloom.metrics.history import History, write_ids
+from recloom.metrics.kernels import launch
+from recloom.metrics.kernels.reference import Job
+from recloom.metrics.plan import ROWS, Mode, Plan
+from recloom.metrics.sketch import Sketch
+from recloom.metrics.timeline import Clock, Timeline
+
+# Rows join a sketch so many at a time. Its table then has the cache to itself while they do.
+SKETCHED_AT_ONCE = 1 << 20
+_PARALLEL_ROWS = 1 << 16  # with fewer, starting threads costs more than it saves
+
+
+@dataclass(frozen=True)
+class Settings:
+    window: int  # 0 for none
+    lifetime: bool
+    mode: Mode
+    warmup: int
+    bins: int
+    throughput: bool
+
+
+class TaskState:
+    """What a task has beside its sums."""
+
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self._bins = settings.bins
+        self.sketched = plan.has_curves and settings.lifetime
+        self.most_pending = max(SKETCHED_AT_ONCE, settings.bins)
+        keep = max(settings.window, self.most_pending * self.sketched)
+        if plan.has_row_metrics and settings.lifetime:
+            keep = sys.maxsize
+        unit_labels = plan.labels[0] >= 0 and plan.labels[1] <= 1
+        self.history = History(keep, bool(plan.segments), plan.grouped, unit_labels)
+        self.keeps_rows = keep > 0
+        self.timeline = Timeline(settings.window)
+        self.sketch = Sketch.empty()
+        self.pending = 0  # the newest rows, which the sketch lacks
+
+    def catch_up(self) -> None:
+        if self.pending:
+            pieces = self.history.newest(self.pending)
+            self.sketch, self.pending = sketch.add(self.sketch, pieces, self._bins), 0
+
+
+class State:
+    def __init__(self, plans: Sequence[Plan], settings: Settings) -> None:
+        self.plans, self.settings = plans, settings
+        self.tasks = [TaskState(plan, settings) for plan in plans]
+        self.device = torch.device("cpu")
+        self._native = launch.is_native(self.device)
+        self._shape = len(plans), max(plan.width for plan in plans)
+        self.sums = self._zeros()
+        self.warmup_rows = self._zeros()[:, ROWS]
+        self.faults = torch.zeros(len(plans), len(INPUTS), dtype=torch.bool, device=self.device)
+        self.clock = Clock(settings.warmup)
+        self.timeline, self.timed_rows = Timeline(settings.window), 0  # of the set's throughput
+
+    def _zeros(self) -> Tensor:
+        return torch.zeros(self._shape, dtype=torch.float64, device=self.device)
+
+    def add(self, batches: dict[int, Batch]) -> None:
+        """Add one update: all of it or, if a value is out of range, none."""
+        jobs, counts, behind = [], [], []
+        for number, batch in batches.items():
+            if not (count := batch.p.numel()):
+                continue
+            if not (self._native and batch.p.is_cpu) and batch.p.device != self.device:
+                self._move(batch.p.device, batches)
+            task, slot = self.tasks[number], None
+            if task.keeps_rows:
+                slot = task.history.reserve(batch, count)
+                if batch.groups is not None or batch.segments is not None:
+                    write_ids(slot, batch)
+            if task.pending and task.pending + count > task.most_pending:
+                behind.append(task)
+            jobs.append(Job(number, batch, slot))
+            counts.append(count)
+        sums = self._checked_sums(jobs)
+        if behind:
+            self.map(TaskState.catch_up, behind)
+
+        # Not in place: the totals may have been made in inference mode.
+        self.sums = self.sums + sums
+        tick, window = self.clock.tick(), self.settings.window
+        for job, count in zip(jobs, counts, strict=True):
+            task = self.tasks[job.task]
+            if task.keeps_rows:
+                task.history.commit(count)
+                task.pending += count * task.sketched
+                if count > task.most_pending:  # the history will not keep them all
+                    task.catch_up()
+            if window:
+                task.timeline.add(tick, count)
+        if not tick.timed:
+            self.warmup_rows = self.warmup_rows + sums[:, ROWS]
+        if self.settings.throughput:
+            rows = max(counts, default=0)
+            self.timed_rows += rows * tick.timed
+            if window:
+                self.timeline.add(tick, rows)
+
+    def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """On several threads where there are rows enough. Sorts and loops release the GIL."""
+        threads = min(torch.get_num_threads(), len(items))
+        many = sum(task.history.size for task in self.tasks) >= _PARALLEL_ROWS
+        # A GPU's current stream belongs to the calling thread.
+        if not (many and threads > 1 and self._native):
+            return list(map(function, items))
+        with ThreadPoolExecutor(threads) as pool:
+            return list(pool.map(function, items))
+
+    def sum(self, jobs: Sequence[Job]) -> tuple[Tensor, Tensor | bool]:
+        """The jobs' sums, a row for each task, and what the kernels say of faults."""
+        sums, run = self._zeros(), launch.on_cpu if self._native else launch.on_device
+        return sums, run(self.plans, jobs, sums, self.settings.mode != "unfused")
+
+    def _checked_sums(self, jobs: Sequence[Job]) -> Tensor:
+        sums, faults = self.sum(jobs)
+        if isinstance(faults, bool):
+            for job in jobs if faults else ():
+                raise_first_fault(self.plans[job.task], job.batch)
+            return sums
+        # Asking the device would stall the host. So it masks a faulty update, and notes why.
+        self.faults = self.faults | faults
+        refused = faults.any()
+        for _, batch, slot in jobs:
+            if slot is not None:
+                slot.values[2, slot.start : slot.start + len(batch.p)].masked_fill_(refused, 0)
+        return sums.masked_fill(refused, 0)
+
+    def _move(self, device: torch.device, batches: dict[int, Batch]) -> None:
+        for number, batch in batches.items():
+            if batch.p.numel() and batch.p.device != device:
+                raise ValueError(
+                    f"Task {self.plans[number].name!r} is on {batch.p.device}, and another is on "
+                    f"{device}. Move them to one device."
+                )
+        self.device, self._native = device, launch.is_native(device)
+        self.sums, self.warmup_rows, self.faults = (
+            tensor.to(device) for tensor in (self.sums, self.warmup_rows, self.faults)
+        )
+        for task in self.tasks:
+            task.history.move(device)
+            task.sketch = task.sketch.to(device)
