@@ -22,6 +22,8 @@ COMPILED = [
     lambda p, y, w: (p / y).clamp(-1, 2).abs().sqrt(),
     lambda p, y, w: ((p > y) | ~(p / y != 1)) * w,
     lambda p, y, w: p.where((p <= y) & (y >= 0), -y),
+    lambda p, y, w: (p > 0.5).where(y > 0.5, w * 10),
+    lambda p, y, w: w.where(p > y, 0),
     lambda p, y, w: (p == y).double() - (p / y).isnan() * w,
 ]
 LEFT_TO_PYTORCH = [
@@ -68,6 +70,33 @@ def test_a_metric_of_ones_own(kernels, mode):
 def test_a_term_that_sums_or_writes_is_refused(term):
     with pytest.raises(ValueError, match="Each term of 'm'"):
         MetricSet([Task("t")], [Metric("m", [term], float)])
+
+
+def test_terms_never_see_what_is_masked_or_refused():
+    def loss(p, y, w):
+        return torch.nn.functional.binary_cross_entropy(p, y, reduction="none")
+
+    bce = Metric(
+        "bce", [loss], lambda total: {"": total, "log": math.log(total)}, predictions=(0, 1)
+    )
+    results = measure(bce, ([0.5, 9.0], [1, math.nan]))
+    assert results == close_to({"bce": math.log(2), "bce/log": math.log(math.log(2))})
+    assert math.isnan(measure(bce)["bce"])
+    with pytest.raises(ValueError, match="Task 't': predictions must be probabilities"):
+        measure(bce, ([2.0], [1.0]))
+
+
+def test_a_new_set_reads_a_terms_constants_afresh():
+    def above(p, y, w):
+        return w * (p > cut)
+
+    for cut in (0.5, 0.1):
+        assert measure(Metric("m", [above], float), ([0.9, 0.2], [0, 0]))["m"] == 1 + (cut < 0.2)
+
+
+def test_a_formula_must_take_every_sum():
+    with pytest.raises(TypeError, match="The formula of 'm'"):
+        MetricSet([Task("t")], [Metric("m", [sums.weight], lambda a, b: a / b)])
 
 
 def test_the_built_in_terms_all_compile():

@@ -21,6 +21,7 @@ P, Y = torch.tensor([0.75, 0.25, 0.5]), torch.tensor([1.0, 0.0, 0.0])
         lambda x: torch.stack([x, x + 1], 1)[:, 0],
         lambda x: x.clone().requires_grad_() * 1,
         torch.nn.Parameter,
+        lambda x: torch.complex(x, -x).conj().imag,
     ],
 )
 def test_any_float_tensor(kernels, spell):
@@ -135,6 +136,8 @@ def test_a_gpu_gives_the_same_values():
         ("ne", ({"click": P}, {"click": Y[:2]}), "3 predictions and 2 labels"),
         ("ne", ({"click": P}, {"click": Y}, P[:1]), "1 weights and 3 labels"),
         ("ne", ({"click": P.numpy()}, {"click": Y}), "must be a tensor.*ndarray"),
+        ("ne", ({"click": P.to_sparse()}, {"click": Y}), "dense and real"),
+        ("ne", ({"click": torch._efficientzerotensor(3)}, {"click": Y}), "has been freed"),
         ("ne", ({"click": torch.rand(3, 2)}, {"click": Y}), r"shape \[3, 2\]"),
         ("ne", ({"click": P.to("meta")}, {"click": Y}), "one device"),
         ("ndcg", ({"click": P}, {"click": Y}), "groups=ids"),

@@ -19,7 +19,7 @@ from recloom.metrics.kernels import launch
 from tests.metrics.oracle import MODES, close_to, every_metric, feed, make_rows
 
 ROWS = {"a": make_rows(0, 300), "b": make_rows(1, 200, torch.float64)}
-SETTINGS = {"window": 130, "bins": 40}
+SETTINGS = {"window": 130, "bins": 24}
 # Each step's rows are cut into three parts. The middle rank never has any, and the last ends early.
 STEPS = [[0, 40, 40, 100], [100, 110, 110, 190], [190, 300, 300, 300]]
 
@@ -50,6 +50,19 @@ def scenarios(rank):
             now[0] += [1, 5, 2][rank]
             metrics.update(batch, batch)
     results["rates"] = metrics.compute()
+
+    way = 1 if rank else -1  # one rank lists them backwards
+    metrics = MetricSet(map(Task, "ab"[::way]), ["mse", "mae"][::way], window=3)
+    if rank == 0:  # and it alone comes back from a checkpoint
+        for _ in range(9):
+            metrics.update({"a": torch.zeros(1)}, {"a": torch.zeros(1)})
+        metrics.load_state_dict(metrics.state_dict())
+    ones = dict.fromkeys("ab", torch.ones(1))
+    for _ in range(4):
+        metrics.update({"a": torch.tensor([rank + 1.0]), "b": torch.ones(1)}, ones)
+    results["unlike"] = metrics.compute()
+    with pytest.raises(ValueError, match="settings differ"):
+        MetricSet([Task("a", threshold=rank / 4)], ["recall"]).compute()
 
     pair = distributed.new_group([0, 2])
     metrics = MetricSet([Task("a")], ["rows"], process_group=pair)
@@ -88,6 +101,12 @@ def test_local_and_a_smaller_group(ranks):
     assert sum(results["local"]["a/rows"] for results in ranks) == ranks[0]["again"]["a/rows"]
     assert math.isnan(ranks[1]["local"]["a/auc"])
     assert ranks[0]["pair"] == {"a/rows": 20}
+
+
+def test_ranks_may_differ_in_order_and_in_their_past(ranks):
+    for results in ranks:
+        values = [results["unlike"][key] for key in ("a/window_mse", "a/window_mae", "b/mse")]
+        assert values == close_to([5 / 3, 1, 0])
 
 
 def test_the_fused_mode_sums_in_one_collective(ranks):

@@ -1,4 +1,4 @@
-import copy
+import pickle
 
 import pytest
 import safetensors.torch
@@ -40,9 +40,16 @@ def test_the_mode_and_orders_may_differ(mode):
     assert loaded.compute() == close_to(saved.compute())
 
 
-def test_a_deep_copy_is_separate():
+def test_options_may_be_numpy_or_torch_scalars():
+    task = Task("t", threshold=torch.tensor(0.25), segments=torch.tensor(2).numpy()[()])
+    plain = MetricSet([Task("t", threshold=0.25, segments=2)], ["recall"])
+    plain.load_state_dict(MetricSet([task], ["recall"]).state_dict())
+    assert task == Task("t", threshold=0.25, segments=2)
+
+
+def test_a_pickled_copy_is_separate():
     metrics = feed(every_metric(window=50), ROWS, [0, 100])
-    before, other = metrics.compute(), copy.deepcopy(metrics)
+    before, other = metrics.compute(), pickle.loads(pickle.dumps(metrics))
     assert feed(other, ROWS, [100, 200]).compute() != before
     assert metrics.compute() == close_to(before)
 
@@ -69,6 +76,8 @@ def test_a_damaged_state_is_refused_and_changes_nothing():
         ({}, "lacks"),
         (state | {"extra": torch.ones(1)}, "unknown key"),
         (state | {"a/rows.w": state["a/rows.w"][:3]}, "damaged"),
+        (state | {"a/rows.p": state["a/rows.p"] * torch.nan}, "a row is invalid"),
+        (state | {"counters": state["counters"] / 0}, "not finite"),
         (state | {"a/sums.ne": torch.ones(7)}, "another shape"),
         (state | {"description": torch.tensor(list(newer), dtype=torch.uint8)}, "Upgrade"),
     ]:

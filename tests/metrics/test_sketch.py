@@ -25,6 +25,12 @@ SHAPES = {
     "near a half": lambda z: 0.5 + 1e-6 * z,
     "near 1": lambda z: sigmoid(18 + z),
     "overconfident": lambda z: sigmoid(8 * z),
+    "capped": lambda z: 0.3 * sigmoid(6 * z),
+    "smoothed, in float32": lambda z: (0.05 + 0.9 * sigmoid(4 * z)).astype(np.float32),
+    "soft-capped logits": lambda z: 5 * np.tanh(1.5 * z),
+    "a fifth from an untrained model": lambda z: np.r_[
+        0.5 + 1e-3 * z[: len(z) // 5], sigmoid(z[len(z) // 5 :] - 3)
+    ],
     "logits": lambda z: 3 * z,
     "a third tied": lambda z: sigmoid(np.where(abs(z) < 0.5, 0, z)),
     "bfloat16": lambda z: torch.tensor(z).sigmoid().bfloat16().double().numpy(),
@@ -39,6 +45,8 @@ def test_stays_within_1e_4_of_scikit_learn(shape):
     metrics = MetricSet([Task("t")], ["auc", "auprc"])
     for part in zip(*(torch.tensor(x).split(100_000) for x in (p, y, w)), strict=True):
         metrics.update(*({"t": values} for values in part))
+        if rng.random() < 0.3:
+            metrics.compute()
     exact = [score(y, p, sample_weight=w) for score in (roc_auc_score, average_precision_score)]
     assert list(metrics.compute().values()) == pytest.approx(exact, abs=1e-4)
 
@@ -53,7 +61,7 @@ def test_keys_keep_the_order_and_the_score(values):
     assert scores.decode(keys).tolist() == p.tolist()
 
 
-@given(st.integers(0, 999), st.integers(2, 70), st.integers(1, 5), st.sampled_from(list(SHAPES)))
+@given(st.integers(0, 999), st.integers(2, 24), st.integers(1, 5), st.sampled_from(list(SHAPES)))
 def test_hashing_sorting_and_merging_make_the_same_bins(seed, limit, parts, shape):
     rng = np.random.default_rng(seed)
     rows = SHAPES[shape](rng.normal(size=300)), rng.choice([0, 1, np.nan], 300), rng.random(300)
@@ -63,8 +71,20 @@ def test_hashing_sorting_and_merging_make_the_same_bins(seed, limit, parts, shap
     apart = [sketch.add(Sketch.empty(), [piece], limit) for piece in pieces]
     for other in (sketch.add(Sketch.empty(), pieces, limit), sketch.merge(apart, limit)):
         assert other.shift == plain.shift
-        assert len(other.keys) <= limit
+        assert len(other.curve().scores) <= limit
         np.testing.assert_allclose(other.curve(), plain.curve(), rtol=1e-12)
+
+
+@pytest.mark.parametrize("shape", ["capped", "a third tied", "a fifth from an untrained model"])
+def test_hashing_and_sorting_divide_crowded_bins_alike(shape):
+    p = torch.tensor(SHAPES[shape](np.random.default_rng(0).normal(size=40_000)))
+    rows = Batch(p, (torch.rand(len(p)) < 0.3).double(), torch.rand(len(p)).double())
+    hashed = sorted_ = Sketch.empty()
+    for piece in zip(*(column.tensor_split(3) for column in rows[:3]), strict=True):
+        hashed = sketch.add(hashed, [Batch(*piece)], 1000)
+        sorted_ = sketch.add_by_sorting(sorted_, Batch(*piece), 1000)
+    np.testing.assert_allclose(hashed.curve(), sorted_.curve(), rtol=1e-12)
+    assert (hashed.keys % (1 << int(hashed.shift))).any() or shape == "a third tied"
 
 
 @pytest.mark.parametrize("batch", [30, 500])
@@ -83,5 +103,5 @@ def test_memory_stops_growing(small_chunks, name, lifetime):
             metrics.update({"t": p}, {"t": p.bernoulli()}, groups=torch.arange(50) % 3)
         task = metrics._state.tasks[0]
         sizes.append(task.history._capacity)
-        assert len(task.sketch.keys) <= 64
+        assert len(task.sketch.keys) <= sketch.LEVELS * 64
     assert sizes[0] == sizes[-1] < 2000

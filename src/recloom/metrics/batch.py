@@ -57,9 +57,9 @@ def _of_task(plan: Plan, given: PerTask | Tensor | None) -> Tensor | None:
 
 
 def _vector(plan: Plan, what: str, values: Tensor, labels: Tensor | None) -> Tensor:
-    if not isinstance(values, Tensor) or values.dtype.is_complex:
-        got = getattr(values, "dtype", "") if isinstance(values, Tensor) else type(values).__name__
-        raise TypeError(f"Task {plan.name!r}: {what} must be a tensor of real numbers, got {got}.")
+    if not isinstance(values, Tensor) or values.dtype.is_complex or values.layout != torch.strided:
+        got = f"{values.layout} {values.dtype}" if isinstance(values, Tensor) else type(values)
+        raise TypeError(f"Task {plan.name!r}: {what} must be a tensor, dense and real; got {got}.")
     if values.dim() != 1:
         if sum(size > 1 for size in values.shape) > 1:
             raise ValueError(

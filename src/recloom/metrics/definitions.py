@@ -1,17 +1,19 @@
 """How tasks and metrics are described."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
 Term = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 Range = tuple[float, float]
 Array = NDArray[Any]
-# A metric with several results maps a suffix of its key to each.
+# A metric with several results names each; "" stands for the metric itself.
 Value = float | Mapping[str, float]
 
 FINITE: Range = (-math.inf, math.inf)
@@ -42,8 +44,8 @@ class Metric(Definition):
     Args:
         name: Its part of the result's key.
         terms: Pure functions from float64 tensors of predictions, labels and weights to a value for
-            each row. Masked rows are left out for you.
-        formula: Takes the sum of each term. Division by zero gives NaN.
+            each row. Masked rows come with harmless values, and are left out of the sum.
+        formula: Takes the sum of each term. Division by zero, and the like, gives NaN.
         predictions: The lowest and highest prediction to accept.
         labels: Likewise for labels.
     """
@@ -61,7 +63,16 @@ class Metric(Definition):
                 f"Metric {self.name!r} needs a list of functions of (p, y, w), and then a function "
                 "of their sums."
             )
+        if not all(low <= high for low, high in (self.predictions, self.labels)):
+            raise ValueError(f"Metric {self.name!r}: give each range as (lowest, highest).")
         object.__setattr__(self, "terms", terms)
+
+    def value(self, sums: Sequence[float] | Array) -> Value:
+        try:
+            with np.errstate(all="ignore"):
+                return self.formula(*np.asarray(sums))
+        except (ArithmeticError, ValueError):  # such as math.log(0)
+            return math.nan
 
 
 class SegmentedMetric(Metric):
@@ -129,10 +140,20 @@ class Task:
 
     def __post_init__(self) -> None:
         _check_name("task", self.name)
+        # NumPy's and PyTorch's scalars, and generators, would fail only when they are used again.
+        plain: dict[str, Any] = {
+            "threshold": float,
+            "negative_rate": float,
+            "segments": operator.index,
+        }
+        if self.metrics is not None and not isinstance(self.metrics, str | Metric):
+            plain["metrics"] = tuple
+        for option, convert in plain.items():
+            object.__setattr__(self, option, convert(getattr(self, option)))
         for valid, rule in (
             (math.isfinite(self.threshold), "threshold must be finite"),
             (0 < self.negative_rate < math.inf, "negative_rate must be finite and above 0"),
-            (isinstance(self.segments, int) and self.segments >= 0, "segments must be a count"),
+            (self.segments >= 0, "segments must be a count"),
         ):
             if not valid:
                 raise ValueError(f"Task {self.name!r}: {rule}.")

@@ -11,7 +11,7 @@ from recloom.metrics import batch, results, saving
 from recloom.metrics.batch import PerTask
 from recloom.metrics.definitions import Metric, Task
 from recloom.metrics.formulas.catalog import THROUGHPUT
-from recloom.metrics.plan import Mode, Plan
+from recloom.metrics.plan import Mode, Pass, Plan
 from recloom.metrics.ranks import Ranks
 from recloom.metrics.state import Settings, State
 
@@ -52,7 +52,9 @@ class MetricSet:
         tasks = [tasks] if isinstance(tasks, Task) else list(tasks)
         if not tasks or not all(isinstance(task, Task) for task in tasks):
             raise ValueError('Pass a non-empty list of Task objects, such as [Task("click")].')
-        self._numbers = {task.name: number for number, task in enumerate(tasks)}
+        # Ranks must agree on the tasks' numbers, in whatever order they list them.
+        self._numbers = {name: n for n, name in enumerate(sorted(task.name for task in tasks))}
+        self._order = [self._numbers[task.name] for task in tasks]
         if len(self._numbers) < len(tasks):
             raise ValueError(f"Give each task its own name; got {[task.name for task in tasks]}.")
         if mode not in get_args(Mode):
@@ -66,7 +68,9 @@ class MetricSet:
 
         given = [metrics] if isinstance(metrics, str | Metric) else list(metrics)
         shared = [metric for metric in given if metric != THROUGHPUT]
-        self._plans = [Plan(task, shared, mode) for task in tasks]
+        passes: dict[object, Pass] = {}
+        by_name = sorted(tasks, key=lambda task: task.name)
+        self._plans = [Plan(task, shared, mode, passes) for task in by_name]
         if not given and not any(plan.metrics for plan in self._plans):
             raise ValueError('Name at least one metric, as in MetricSet(tasks, ["auc", "ne"]).')
         self._settings = Settings(
@@ -126,7 +130,7 @@ class MetricSet:
         Under `torch.distributed`, every rank must call this, and each gets the values over the rows
         of all. With `local`, it covers this rank's rows and involves no other.
         """
-        return results.compute(self._state, Ranks(self._group, local))
+        return results.compute(self._state, Ranks(self._group, local), self._order)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of all that this rank has accumulated, on the CPU."""

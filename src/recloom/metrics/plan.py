@@ -1,6 +1,5 @@
 """What each task needs summed and kept, and how a mode divides that work."""
 
-import functools
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -43,13 +42,13 @@ class Pass:
         return [*(column for column, _ in self.terms), *spread]
 
 
-_shared_pass = functools.lru_cache(maxsize=1024)(Pass)
-
-
 class Plan:
     """A task's metrics, and where the sums of each lie."""
 
-    def __init__(self, task: Task, default: Sequence[str | Metric], mode: Mode) -> None:
+    def __init__(
+        self, task: Task, default: Sequence[str | Metric], mode: Mode, shared: dict[object, Pass]
+    ) -> None:
+        """`shared` collects the passes of a set's tasks, so that equal ones are one object."""
         self.task, self.name = task, task.name
         self.metrics = _resolve(task, default if task.metrics is None else task.metrics)
         self.predictions = _overlap(metric.predictions for metric in self.metrics)
@@ -64,18 +63,21 @@ class Plan:
         self.width = 0
         self.columns: dict[str, list[int]] = {}  # of each metric's terms
         self._placed: dict[tuple[Term, bool], int] = {}
-        # The terms that each metric adds to those before it; the count of rows goes with the first.
-        added = [self._place(metric) for metric in (_ROW_COUNT, *self.summed)]
-        together = len(added) if mode == "fused_tasks_and_states" else 2
-        parts = [[key for part in added[:together] for key in part], *added[together:]]
-        self.passes = [self._pass(part, part is parts[0]) for part in parts if part]
+        # Each metric's pass sums the terms that none before it has. The first also counts the rows.
+        parts = [self._place(metric) for metric in (_ROW_COUNT, *self.summed)]
+        if mode == "fused_tasks_and_states":
+            parts = [[key for part in parts for key in part]]
+        else:
+            parts[:2] = [[key for part in parts[:2] for key in part]]
+        self.passes = [self._pass(part, part is parts[0], shared) for part in parts if part]
 
     def of_kind(self, kind: type[D]) -> list[D]:
         return [metric for metric in self.metrics if isinstance(metric, kind)]
 
     @property
     def summed(self) -> list[Metric]:
-        return self.of_kind(Metric)
+        """By name, so that ranks agree on the columns in whatever order they list them."""
+        return sorted(self.of_kind(Metric), key=lambda metric: metric.name)
 
     def all_columns(self, metric: Metric) -> list[int]:
         count = self.segments if isinstance(metric, SegmentedMetric) else 1
@@ -91,12 +93,13 @@ class Plan:
         self.columns[metric.name] = [self._placed[key] for key in keys]
         return added
 
-    def _pass(self, keys: list[tuple[Term, bool]], first: bool) -> Pass:
+    def _pass(self, keys: list[tuple[Term, bool]], first: bool, shared: dict[object, Pass]) -> Pass:
         plain, segmented = (
             tuple((self._placed[key], key[0]) for key in keys if key[1] == wanted)
             for wanted in (False, True)
         )
-        return _shared_pass(plain, segmented, self.segments, self.predictions, self.labels, first)
+        fields = plain, segmented, self.segments, self.predictions, self.labels, first
+        return shared.setdefault(fields, Pass(*fields))
 
     def _check(self) -> None:
         if self.of_kind(SegmentedMetric) and not self.segments:
@@ -113,7 +116,9 @@ class Plan:
 
 
 def _resolve(task: Task, given: Sequence[str | Metric]) -> list[Definition]:
-    if isinstance(given, str) or not all(isinstance(metric, str | Metric) for metric in given):
+    if isinstance(given, str | Metric) or not all(
+        isinstance(metric, str | Metric) for metric in given
+    ):
         raise TypeError(f"Metrics must be a list of names and Metric objects, got {given!r}.")
     metrics = [catalog.find(each, task) if isinstance(each, str) else each for each in given]
     names = [metric.name for metric in metrics]
@@ -129,8 +134,16 @@ def _overlap(ranges: Iterable[Range]) -> Range:
 
 def _try_terms(metric: Metric) -> None:
     """Fail now, and by name, and not in the middle of an update."""
+    try:
+        metric.value([1.0] * len(metric.terms))
+    except TypeError as error:
+        raise TypeError(
+            f"The formula of {metric.name!r} must take each term's sum: {error}"
+        ) from error
+    inputs = torch.tensor([[0.3, 0.6], [0, 1], [1, 2]], dtype=torch.float64, device="cpu")
+    inputs[0].clamp_(*metric.predictions)
+    inputs[1].clamp_(*metric.labels)
     for term in metric.terms:
-        inputs = torch.tensor([[0.3, 0.6], [0, 1], [1, 2]], dtype=torch.float64, device="cpu")
         given = inputs[:, None].clone()
         try:
             values = term(*given)

@@ -1,6 +1,7 @@
 """From the state of every rank to the metrics' values."""
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -40,25 +41,31 @@ class _Scope(NamedTuple):
     sketches: list[list[Sketch]]  # of each task, one or none
 
 
-def compute(state: State, ranks: Ranks) -> dict[str, float]:
+def compute(state: State, ranks: Ranks, order: Sequence[int]) -> dict[str, float]:
+    """`order` is that of the tasks in the result."""
     scopes = [_lifetime(state)] if state.settings.lifetime else []
     if state.settings.window:
         scopes.append(_window(state, ranks))
     scopes = _summed_over_ranks(state, scopes, ranks)
 
-    # What cannot be summed goes in one exchange, as a flat list of arrays.
-    work = [(scope, task) for task in range(len(state.plans)) for scope in scopes]
-    parts = [(_arrays(scope.rows[task]), _arrays(scope.sketches[task])) for scope, task in work]
-    gathered = iter(ranks.gather([array for pair in parts for part in pair for array in part]))
-    inputs = [[[next(gathered) for _ in part] for part in pair] for pair in parts]
+    # What cannot be summed goes in one exchange: each scope's rows and bins, for each task.
+    own = {
+        (scope.prefix, task, kind): _arrays(part[task])
+        for scope in scopes
+        for kind, part in (("rows", scope.rows), ("bins", scope.sketches))
+        for task in range(len(state.plans))
+    }
+    gathered = iter(ranks.gather([array for arrays in own.values() for array in arrays]))
+    everyone = {key: [next(gathered) for _ in arrays] for key, arrays in own.items()}
 
-    def evaluate(place: int) -> dict[str, float]:
-        scope, task = work[place]
+    def evaluate(work: tuple[int, _Scope]) -> dict[str, float]:
+        task, scope = work
+        rows, bins = (everyone[scope.prefix, task, kind] for kind in ("rows", "bins"))
         with np.errstate(all="ignore"):
-            return dict(_Evaluation(state, scope, task, *inputs[place]).items())
+            return dict(_Evaluation(state, scope, task, rows, bins).items())
 
     results: dict[str, float] = {}
-    for values in state.map(evaluate, range(len(work))):
+    for values in state.map(evaluate, [(task, scope) for task in order for scope in scopes]):
         results |= values
     for scope in scopes if state.settings.throughput else ():
         results[scope.prefix + catalog.THROUGHPUT] = _rate(scope, -1)
@@ -92,7 +99,7 @@ def _window(state: State, ranks: Ranks) -> _Scope:
     timed_rows = np.append(totals[:, ROWS], overall.taken[overall.timed].sum())
     for task, (pieces, share) in enumerate(zip(batches, shares, strict=True)):
         if catalog.TOWER_QPS in state.plans[task].metrics and not share.timed.all():
-            kept = counted(*history.joined(pieces).floats()[1:]).cpu().numpy()
+            kept = counted(*history.one_batch(pieces).floats()[1:]).cpu().numpy()
             timed_rows[task] = np.count_nonzero(kept & share.timed.repeat(share.taken))
     rows = [
         pieces if plan.has_curves or plan.has_row_metrics else []
@@ -107,19 +114,26 @@ def _summed_over_ranks(state: State, scopes: list[_Scope], ranks: Ranks) -> list
     # Each rank has its own slot for its time, so that a sum can also find the slowest.
     seconds = np.zeros((ranks.size, len(scopes), len(state.plans) + 1))
     seconds[ranks.rank] = [scope.seconds for scope in scopes]
+    digests = np.zeros(ranks.size)
+    digests[ranks.rank] = zlib.crc32(repr(state.description()).encode())
     parts = [
         np.stack([scope.sums for scope in scopes]),
         np.stack([scope.timed_rows for scope in scopes]),
         seconds,
         state.faults.cpu().numpy(),
+        digests,
     ]
     flat = np.concatenate([part.ravel() for part in parts])
     for places in _collectives(state, parts[0].shape, len(flat)):
         flat[places] = ranks.sum(flat[places])
     pieces = np.split(flat, np.cumsum([part.size for part in parts[:-1]]))
-    sums, timed_rows, seconds, faults = (
+    sums, timed_rows, seconds, faults, digests = (
         piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)
     )
+    if len(set(digests)) > 1:
+        raise ValueError(
+            "The ranks' tasks, metrics or settings differ. Build the same set on each."
+        )
     for task, kind in np.argwhere(faults)[:1]:
         state.faults = torch.zeros_like(state.faults)
         detail = "an earlier update broke that rule, and was left out"
@@ -180,18 +194,21 @@ class _Evaluation:
         for metric in self._plan.metrics:
             value = self._value(metric)
             for suffix, number in value.items() if hasattr(value, "items") else [("", value)]:
-                key = f"{self._plan.name}/{self._scope.prefix}{metric.name}{suffix}"
-                yield key, float(number) if math.isfinite(number) else math.nan
+                key = f"{self._plan.name}/{self._scope.prefix}{metric.name}"
+                yield (
+                    f"{key}/{suffix}" if suffix != "" else key,
+                    float(number) if math.isfinite(number) else math.nan,
+                )
 
     def _value(self, metric: Definition) -> Value:
         if isinstance(metric, Metric):
             sums, columns = self._scope.sums[self._task], np.array(self._plan.columns[metric.name])
             if not isinstance(metric, SegmentedMetric):
-                return metric.formula(*sums[columns])
+                return metric.value(sums[columns])
             values: list[Any] = [
-                metric.formula(*sums[columns + segment]) for segment in range(self._plan.segments)
+                metric.value(sums[columns + segment]) for segment in range(self._plan.segments)
             ]
-            return {f"/{segment}": value for segment, value in enumerate(values)}
+            return {str(segment): value for segment, value in enumerate(values)}
         if isinstance(metric, CurveMetric):
             return metric.formula(self._curve)
         if isinstance(metric, RowMetric):

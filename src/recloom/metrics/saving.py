@@ -7,52 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recloom.metrics.batch import Batch
-from recloom.metrics.history import joined, write_ids, write_values
+from recloom.metrics.batch import Batch, faulty
+from recloom.metrics.history import one_batch, write_ids, write_values
 from recloom.metrics.plan import ROWS
-from recloom.metrics.sketch import Sketch
+from recloom.metrics.sketch import LEVELS, Sketch
 from recloom.metrics.state import State
 from recloom.metrics.timeline import Clock, Timeline
 
 FORMAT = 1
 
 
-def _description(state: State) -> dict[str, Any]:
-    """What must match for saved sums to mean the same. Orders and the mode may differ."""
-    settings = state.settings
-    described: dict[str, Any] = {
-        "format": FORMAT,
-        "tasks": sorted(plan.name for plan in state.plans),
-        "window": settings.window or None,
-        "lifetime": settings.lifetime,
-        "bins": settings.bins,
-        "throughput": settings.throughput,
-    }
-    for plan in state.plans:
-        described[f"metrics of {plan.name!r}"] = sorted(metric.name for metric in plan.metrics)
-        for option in ("threshold", "negative_rate", "segments"):
-            described[f"{option} of {plan.name!r}"] = getattr(plan.task, option)
-    return described
-
-
 def save(state: State) -> dict[str, Tensor]:
-    text = json.dumps(_description(state)).encode()
-    counters = [state.clock.updates, state.clock.seconds, state.timed_rows]
+    text = json.dumps({"format": FORMAT, **state.description()}).encode()
+    counters, updates = [state.clock.seconds, state.timed_rows], state.clock.updates
     saved = {
         "description": torch.frombuffer(bytearray(text), dtype=torch.uint8),
         "counters": torch.tensor(counters, dtype=torch.float64, device="cpu"),
-        "timeline": torch.from_numpy(state.timeline.entries()),
+        "timeline": torch.from_numpy(state.timeline.entries(updates)),
     }
     for number, (plan, task) in enumerate(zip(state.plans, state.tasks, strict=True)):
         sums = state.sums[number].cpu()
-        size, needed = task.history.size, max(task.pending, state.settings.window)
-        everything = plan.has_row_metrics and state.settings.lifetime
-        rows = joined(task.history.newest(size if everything else min(size, needed)))
+        rows = one_batch(task.history.newest(task.rows_needed()))
         counts = [sums[ROWS].item(), state.warmup_rows[number].item(), task.pending]
         own = {
             "counts": sums.new_tensor(counts),
             "faults": state.faults[number],
-            "timeline": torch.from_numpy(task.timeline.entries()),
+            "timeline": torch.from_numpy(task.timeline.entries(updates)),
             **{f"sums.{metric.name}": sums[plan.all_columns(metric)] for metric in plan.summed},
             **{f"rows.{name}": values for name, values in rows._asdict().items()},
             **{f"sketch.{name}": values for name, values in task.sketch._asdict().items()},
@@ -64,8 +44,10 @@ def save(state: State) -> dict[str, Tensor]:
 def load(state: State, saved: Mapping[str, Tensor]) -> None:
     """Fill a new state."""
     expected = save(state)
+    if not all(isinstance(value, Tensor) for value in saved.values()):
+        raise TypeError("A MetricSet's state holds only tensors. Pass what state_dict() gave.")
     if "description" in saved:
-        _check_description(_description(state), saved["description"])
+        _check_description(state.description(), saved["description"])
     if odd := sorted(expected.keys() ^ saved.keys()):
         problem = "lacks" if odd[0] in expected else "has the unknown key"
         raise ValueError(f"The state {problem} {odd[0]!r}. Pass all of a MetricSet's state_dict().")
@@ -80,9 +62,15 @@ def load(state: State, saved: Mapping[str, Tensor]) -> None:
         for key, value in saved.items()
     }
 
-    updates, seconds, timed_rows = saved["counters"].tolist()
+    for key, value in saved.items():
+        if (
+            key.endswith(("counters", "counts", "timeline", "weights"))
+            and not value.isfinite().all()
+        ):
+            raise ValueError(f"The saved state is damaged: {key!r} is not finite.")
+    seconds, timed_rows = saved["counters"].tolist()
     # A new process starts cold again, and the time since the save is not its own.
-    state.clock = Clock(state.settings.warmup, int(updates), seconds)
+    state.clock = Clock(state.settings.warmup, seconds)
     state.timed_rows = int(timed_rows)
     state.timeline = Timeline(state.settings.window, saved["timeline"].numpy())
     for number, plan in enumerate(state.plans):
@@ -108,11 +96,13 @@ def _load_task(state: State, number: int, saved: Mapping[str, Tensor]) -> None:
         or not 0 <= task.pending <= count
         or windowed > count
         or len(task.sketch.keys) != len(task.sketch.weights)
-        or len(task.sketch.keys) > state.settings.bins
+        or len(task.sketch.keys) > LEVELS * state.settings.bins
         or not 0 <= task.sketch.shift < 64
     ):
         raise ValueError(f"The saved state of task {plan.name!r} is damaged: its parts disagree.")
     if count:
+        if faulty(plan.passes[0], *rows.floats(), rows.segments).any():
+            raise ValueError(f"The saved state of task {plan.name!r} is damaged: a row is invalid.")
         slot = task.history.reserve(rows, count)
         write_values(slot, rows)
         write_ids(slot, rows)

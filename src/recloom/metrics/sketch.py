@@ -5,19 +5,25 @@ the keys that agree but for their last `shift` bits, and only occupied bins are 
 the least that leaves no more bins than the limit. So few distinct scores are held exactly, scores
 in a narrow band get narrow bins, and the result depends on neither the rows' order nor their
 division among ranks.
+
+Scores can also crowd into a few of those bins, as when they saturate at a cap. The contents of such
+crowded bins are binned again by themselves, a few times over. Only then can the order of the rows
+matter, and by no more than one uncrowded bin's worth.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from recloom.metrics.batch import Batch, counted
-from recloom.metrics.definitions import Curve
+from recloom.metrics.definitions import Array, Curve
 from recloom.metrics.kernels import launch, scores
 from recloom.metrics.kernels.scores import ONE, UNUSED
+
+LEVELS = 4  # each has at most the limit of bins
 
 
 class Sketch(NamedTuple):
@@ -43,14 +49,35 @@ class Sketch(NamedTuple):
 def add(sketch: Sketch, pieces: Sequence[Batch], limit: int) -> Sketch:
     """The sketch with these rows added, which come from a `History`."""
     for rows in pieces:
-        if rows.w is None or not launch.is_native(rows.p.device):
+        if rows.w is not None and launch.is_native(rows.p.device):
+            sketch = _add_by_hashing(sketch, rows.p.numpy(), rows.y.numpy(), rows.w.numpy(), limit)
+        else:
             sketch = add_by_sorting(sketch, rows, limit)
-            continue
-        keys, weights, shift = (part.numpy() for part in sketch)
-        p, y, w = rows.p.numpy(), rows.y.numpy(), rows.w.numpy()
-        added = scores.add(keys, weights, int(shift), p, y, w, limit)
-        sketch = Sketch(*(torch.from_numpy(np.asarray(part)) for part in added))
     return sketch
+
+
+def _crowded(weights: Any, positives: Any, total: Any, limit: int) -> Any:
+    """Which bins hold so much, or so many of the positives, that their inner order matters."""
+    share = (weights[:, 0] + weights[:, 1]) * (limit / total)  # 1 if all bins were equal
+    return (share > 24) | ((share > 3) & (weights[:, 1] * limit > 32 * positives))
+
+
+def _add_by_hashing(sketch: Sketch, p: Array, y: Array, w: Array, limit: int) -> Sketch:
+    keys, weights, shift = sketch.keys.numpy(), sketch.weights.numpy(), int(sketch.shift)
+    parts = []
+    for level in range(LEVELS):
+        bins, held, used = scores.add(keys, weights, 0 if level else shift, p, y, w, limit)
+        if not level:
+            shift, totals = used, (held[:, 1].sum(), held.sum())
+        if not used or level == LEVELS - 1 or not (crowded := _crowded(held, *totals, limit)).any():
+            parts.append((bins, held))
+            break
+        parts.append((bins[~crowded], held[~crowded]))
+        names = bins[crowded] >> used
+        old, new = (np.isin(each >> used, names) for each in (keys, scores.encode(p, y, w)))
+        keys, weights, p, y, w = keys[old], weights[old], p[new], y[new], w[new]
+    keys, weights = map(np.concatenate, zip(*parts, strict=True))
+    return Sketch(torch.from_numpy(keys), torch.from_numpy(weights), sketch.shift.new_tensor(shift))
 
 
 def add_by_sorting(sketch: Sketch, rows: Batch, limit: int) -> Sketch:
@@ -63,23 +90,38 @@ def add_by_sorting(sketch: Sketch, rows: Batch, limit: int) -> Sketch:
 
 
 def merge(sketches: Sequence[Sketch], limit: int) -> Sketch:
-    keys, order = torch.cat([sketch.keys for sketch in sketches]).sort()
-    weights = torch.cat([sketch.weights for sketch in sketches])[order]
+    keys = torch.cat([sketch.keys for sketch in sketches])
+    weights = torch.cat([sketch.weights for sketch in sketches])
     least = torch.stack([sketch.shift for sketch in sketches]).max()
+    totals, levels = (weights[:, 1].sum(), weights.sum()), []
+    for level in range(LEVELS):
+        keys, order = keys.sort()
+        weights = weights[order]
+        own, places = _histogram(keys, weights, least * (level == 0), limit)
+        crowded = _crowded(own.weights, *totals, limit) & (level < LEVELS - 1)
+        levels.append(Sketch(*_without(own.keys, own.weights, crowded), own.shift))
+        keys, weights = _without(keys, weights, ~crowded[places])
+    all_keys, all_weights, shifts = zip(*levels, strict=True)
+    return Sketch(torch.cat(all_keys), torch.cat(all_weights), shifts[0])
+
+
+def _without(keys: Tensor, weights: Tensor, dropped: Tensor) -> tuple[Tensor, Tensor]:
+    return keys.masked_fill(dropped, UNUSED), weights.masked_fill(dropped[:, None], 0)
+
+
+def _histogram(keys: Tensor, weights: Tensor, least: Tensor, limit: int) -> tuple[Sketch, Tensor]:
+    """Of sorted keys; and the bin of each."""
     changes = torch.where(keys[1:] != UNUSED, keys[1:] ^ keys[:-1], 0)
     shift = torch.zeros_like(least)
     for step in (32, 16, 8, 4, 2, 1):
         shift = shift + step * (((changes >> (shift + step - 1)) != 0).sum() >= limit)
     shift = torch.maximum(shift, least)
-    bins = torch.zeros_like(keys)
-    bins[1:] = ((changes >> shift) != 0).cumsum(0)
+    places = torch.zeros_like(keys)
+    places[1:] = ((changes >> shift) != 0).cumsum(0)
     size = min(limit, len(keys))
     floors = torch.where(keys != UNUSED, keys >> shift << shift, UNUSED)
-    return Sketch(
-        keys.new_full((size,), UNUSED).scatter_reduce(0, bins, floors, "amin"),
-        weights.new_zeros(size, 2).index_add(0, bins, weights),
-        shift,
-    )
+    bins = keys.new_full((size,), UNUSED).scatter_reduce(0, places, floors, "amin")
+    return Sketch(bins, weights.new_zeros(size, 2).index_add(0, places, weights), shift), places
 
 
 def encode(p: Tensor) -> Tensor:

@@ -40,15 +40,18 @@ class TaskState:
         self._bins = settings.bins
         self.sketched = plan.has_curves and settings.lifetime
         self.most_pending = max(SKETCHED_AT_ONCE, settings.bins)
-        keep = max(settings.window, self.most_pending * self.sketched)
-        if plan.has_row_metrics and settings.lifetime:
-            keep = sys.maxsize
+        everything = plan.has_row_metrics and settings.lifetime
+        self._read = sys.maxsize if everything else settings.window  # rows, by `compute`
+        keep = max(self._read, self.most_pending * self.sketched)
         unit_labels = plan.labels[0] >= 0 and plan.labels[1] <= 1
         self.history = History(keep, bool(plan.segments), plan.grouped, unit_labels)
         self.keeps_rows = keep > 0
         self.timeline = Timeline(settings.window)
         self.sketch = Sketch.empty()
         self.pending = 0  # the newest rows, which the sketch lacks
+
+    def rows_needed(self) -> int:
+        return min(self.history.size, max(self._read, self.pending))
 
     def catch_up(self) -> None:
         if self.pending:
@@ -68,6 +71,19 @@ class State:
         self.faults = torch.zeros(len(plans), len(INPUTS), dtype=torch.bool, device=self.device)
         self.clock = Clock(settings.warmup)
         self.timeline, self.timed_rows = Timeline(settings.window), 0  # of the set's throughput
+
+    def description(self) -> dict[str, Any]:
+        """What must match for two states' sums to mean the same. Orders and the mode may differ."""
+        described: dict[str, Any] = {
+            "tasks": [plan.name for plan in self.plans],
+            "window": self.settings.window or None,
+            **{name: getattr(self.settings, name) for name in ("lifetime", "bins", "throughput")},
+        }
+        for plan in self.plans:
+            described[f"metrics of {plan.name!r}"] = sorted(metric.name for metric in plan.metrics)
+            for option in ("threshold", "negative_rate", "segments"):
+                described[f"{option} of {plan.name!r}"] = getattr(plan.task, option)
+        return described
 
     def _zeros(self) -> Tensor:
         return torch.zeros(self._shape, dtype=torch.float64, device=self.device)

@@ -23,8 +23,8 @@ class Tick(NamedTuple):
 
 
 class Clock:
-    def __init__(self, warmup: int, updates: int = 0, seconds: float = 0.0) -> None:
-        self.updates, self.seconds = updates, seconds
+    def __init__(self, warmup: int, seconds: float = 0.0) -> None:
+        self.updates, self.seconds = 0, seconds
         self._untimed, self._last = warmup, time.monotonic()
 
     def tick(self) -> Tick:
@@ -51,8 +51,10 @@ class Timeline:
             if len(self._log) > self._trim_at:
                 self._replace(self.entries())
 
-    def entries(self) -> Array:
+    def entries(self, origin: int = 0) -> Array:
+        """Updates are numbered from `origin`. Saved ones end at 0, where every new set starts."""
         entries = np.array(self._log).reshape(-1, len(_FIELDS))
+        entries[:, _UPDATE] -= origin
         needed: Array = entries[_taken(entries[:, _ROWS], self._window) > 0]
         return needed
 

@@ -40,13 +40,13 @@ def threshold(curve: Curve, target: float) -> Value:
     hits, precision = _from_the_top(curve)
     reached = np.flatnonzero(precision >= target * (1 - 1e-12))  # 9 of 10 must reach 0.9
     if not len(reached):
-        return dict.fromkeys(("", "/precision", "/recall"), math.nan)
+        return dict.fromkeys(("", "precision", "recall"), math.nan)
     last, scores = reached[-1], curve.scores[::-1].astype(np.float64)
     # Any threshold down to the next lower score picks the same rows.
     lower = scores[last + 1] if last + 1 < len(scores) else -math.inf
     on_grid = max(0, np.floor(lower * _GRID) + 1) / _GRID
     return {
         "": on_grid if lower < on_grid <= scores[last] else scores[last],
-        "/precision": precision[last],
-        "/recall": hits[last] / hits[-1],
+        "precision": precision[last],
+        "recall": hits[last] / hits[-1],
     }

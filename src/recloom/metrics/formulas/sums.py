@@ -20,7 +20,7 @@ def rows(p: Tensor, y: Tensor, w: Tensor) -> Tensor:
 
 def missing(p: Tensor, y: Tensor, w: Tensor) -> Tensor:
     """The one term that is summed over masked rows too."""
-    return torch.where(y.isnan() & (w > 0), w, 0)
+    return torch.where(y.isnan() & (w > 0) & (w < math.inf), w, 0)
 
 
 def weight(p: Tensor, y: Tensor, w: Tensor) -> Tensor:
@@ -78,6 +78,10 @@ def ratio(numerator: float, denominator: float) -> float:
     return numerator / denominator
 
 
+def root_of_ratio(numerator: float, denominator: float) -> float:
+    return math.sqrt(numerator / denominator)
+
+
 def normalized_entropy(loss: float, positives: float, weight: float) -> float:
     """The loss, over that of always predicting the average label."""
     rate = positives / weight
@@ -110,28 +114,39 @@ PLAIN = (
     Metric("positives", [labels], float, labels=UNIT),
     Metric("weighted_avg", [predictions, weight], ratio),
     Metric("mse", [squared_error, weight], ratio),
-    Metric("rmse", [squared_error, weight], lambda error, weight: np.sqrt(error / weight)),
+    Metric("rmse", [squared_error, weight], root_of_ratio),
     Metric("nmse", [squared_error, squared_error_of_one], ratio),
     Metric("mae", [absolute_error, weight], ratio),
     Metric("r2", [squared_error, labels, squared_labels, weight], r_squared),
 )
 
 
+def _chosen(lowest: float, p: Tensor, y: Tensor, w: Tensor) -> Tensor:
+    return torch.where(p >= lowest, w, 0)
+
+
+def _hits(lowest: float, p: Tensor, y: Tensor, w: Tensor) -> Tensor:
+    return _chosen(lowest, p, y, w) * y
+
+
+def _correct(lowest: float, p: Tensor, y: Tensor, w: Tensor) -> Tensor:
+    return w * torch.where(p >= lowest, y, 1 - y)
+
+
+def _corrected(term: Term, negative_rate: float, p: Tensor, y: Tensor, w: Tensor) -> Tensor:
+    return term(p / (p + (1 - p) / negative_rate), y, w)
+
+
+def _in_top(k: int, higher: Tensor, tied: Tensor, w: Tensor) -> Tensor:
+    return w * ((k - higher) / tied).clamp(min=0, max=1)
+
+
 # These are cached so that tasks with equal settings get the same terms, and are summed together.
 @functools.cache
 def at_threshold(threshold: float) -> tuple[Metric, ...]:
     # A float32 0.7 is a little less than 0.7, and must reach it all the same.
-    lowest = min(threshold, torch.tensor(threshold, dtype=torch.float32).item())
-
-    def chosen(p: Tensor, y: Tensor, w: Tensor) -> Tensor:
-        return torch.where(p >= lowest, w, 0)
-
-    def hits(p: Tensor, y: Tensor, w: Tensor) -> Tensor:
-        return chosen(p, y, w) * y
-
-    def correct(p: Tensor, y: Tensor, w: Tensor) -> Tensor:
-        return w * torch.where(p >= lowest, y, 1 - y)
-
+    lowest = min(threshold, float(np.float32(threshold)))
+    chosen, hits, correct = (functools.partial(term, lowest) for term in (_chosen, _hits, _correct))
     return (
         _probabilistic("accuracy", [correct, weight], ratio),
         _probabilistic("precision", [hits, chosen], ratio),
@@ -141,18 +156,13 @@ def at_threshold(threshold: float) -> tuple[Metric, ...]:
 
 @functools.cache
 def recalibrated(negative_rate: float) -> tuple[Metric, ...]:
-    def corrected(term: Term) -> Term:
-        return lambda p, y, w: term(p / (p + (1 - p) / negative_rate), y, w)
-
+    losses, scores = (functools.partial(_corrected, t, negative_rate) for t in (loss, predictions))
     return (
-        _probabilistic("recalibrated_ne", [corrected(loss), labels, weight], normalized_entropy),
-        _probabilistic("recalibrated_calibration", [corrected(predictions), labels], ratio),
+        _probabilistic("recalibrated_ne", [losses, labels, weight], normalized_entropy),
+        _probabilistic("recalibrated_calibration", [scores, labels], ratio),
     )
 
 
 @functools.cache
 def multiclass_recall(name: str, k: int) -> Metric:
-    def hits(higher: Tensor, tied: Tensor, w: Tensor) -> Tensor:
-        return w * ((k - higher) / tied).clamp(min=0, max=1)
-
-    return ClassMetric(name, [hits, weight], ratio, labels=(1, math.inf))
+    return ClassMetric(name, [functools.partial(_in_top, k), weight], ratio, labels=(1, math.inf))

@@ -23,7 +23,6 @@ class UntraceableError(Exception):
     """A term does something that has no translation here."""
 
 
-@functools.lru_cache(maxsize=1024)
 def trace(term: Term) -> fx.Graph | None:
     """The term's operations, or None if it must run as PyTorch code."""
     graph = fx.Graph()
@@ -58,6 +57,8 @@ class Vectors:
                 raise UntraceableError
             arguments, keywords = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             name = getattr(node.target, "__name__", node.target)
+            if name == "where" and node.op == "call_method":  # x.where(mask, y)
+                arguments = arguments[1], arguments[0], *arguments[2:]
             values[node] = self._apply(name, *arguments, **keywords)
         return self.number(values[output.args[0]])
 
@@ -99,8 +100,6 @@ class Vectors:
 
     def _op_where(self, mask: Any, chosen: Any, other: Any) -> Any:
         self._require_float64(chosen, other)
-        if not _is_mask(mask):  # `x.where(mask, y)` has another order
-            mask, chosen = chosen, mask
         return self.select(mask, chosen, other)
 
     def _op_invert(self, mask: Any) -> Any:

@@ -27,10 +27,11 @@ def is_native(device: torch.device) -> bool:
 
 def on_cpu(plans: Sequence[Plan], jobs: Sequence[Job], sums: Tensor, fuse_tasks: bool) -> bool:
     """Write each job's row of `sums`, which starts as zeros. Returns whether a row is faulty."""
-    calls: dict[tuple[Any, ...], list[int]] = {}
+    calls: dict[tuple[Any, ...], tuple[list[int], list[Job]]] = {}
     alive = []  # the routines get only addresses
     base, stride = sums.data_ptr(), 8 * sums.shape[1]
-    for task, batch, slot in jobs:
+    for job in jobs:
+        task, batch, slot = job
         p, y = _readable(batch.p), _readable(batch.y)
         w = None if batch.w is None else _readable(batch.w)
         alive.append((p, y, w))
@@ -39,21 +40,26 @@ def on_cpu(plans: Sequence[Plan], jobs: Sequence[Job], sums: Tensor, fuse_tasks:
             kept = slot.values.dtype
             address = slot.values.data_ptr() + slot.start * kept.itemsize
             gap = slot.values.nbytes // 3
-        inputs = [p.numel(), p.data_ptr(), y.data_ptr(), 0 if w is None else w.data_ptr()]
+        inputs = [p.numel(), p.data_ptr(), y.data_ptr(), -1 if w is None else w.data_ptr()]
+        if inputs[0] and 0 in inputs:
+            raise ValueError(f"Task {plans[task].name!r} got a tensor whose memory has been freed.")
         fields = [*inputs, address, address + gap, address + 2 * gap, base + task * stride]
         dtypes = p.dtype, y.dtype, None if w is None else w.dtype, kept
         for step in plans[task].passes:
-            calls.setdefault((step, dtypes, None if fuse_tasks else task), []).extend(fields)
+            table, members = calls.setdefault(
+                (step, dtypes, None if fuse_tasks else task), ([], [])
+            )
+            table += fields
+            members.append(job)
 
     faulty = False
-    for (step, dtypes, _), table in calls.items():
+    for (step, dtypes, _), (table, members) in calls.items():
         call, rest = _compiled(step, dtypes)
         packed = array.array("q", table)
-        faulty |= call(packed.buffer_info()[0], len(table) // routine.JOB_FIELDS) != 0
+        faulty |= call(packed.buffer_info()[0], len(members)) != 0
         if rest is not None:
-            tasks = {(row - base) // stride for row in table[7 :: routine.JOB_FIELDS]}
-            own = [job._replace(slot=None) for job in jobs if job.task in tasks]
-            faulty |= bool(_by_reference([(rest, job) for job in own], sums, fuse_tasks).any())
+            work = [(rest, job._replace(slot=None)) for job in members]
+            faulty |= bool(_by_reference(work, sums, fuse_tasks).any())
     return faulty
 
 
@@ -74,8 +80,8 @@ def _by_reference(work: Sequence[tuple[Pass, Job]], sums: Tensor, fuse_tasks: bo
 
 
 def _readable(values: Tensor) -> Tensor:
-    if type(values) is not Tensor:  # NumPy refuses a subclass that has no memory of its own
-        values = torch.from_numpy(values.detach().double().numpy())
+    if type(values) is not Tensor or values.is_neg():  # its memory may not hold its values
+        values = torch.from_numpy(values.detach().resolve_neg().double().numpy())
     elif values.dtype not in routine.ELEMENTS:
         values = values.detach().to(torch.float32 if values.itemsize <= 2 else torch.float64)
     return values if values.is_contiguous() else values.detach().contiguous()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from recloom.metrics.batch import Batch, counted, faulty
+from recloom.metrics.batch import WEIGHTS, Batch, counted, faulty
 from recloom.metrics.definitions import Term
 from recloom.metrics.formulas.sums import missing
 from recloom.metrics.history import Slot, write_values
@@ -31,9 +31,14 @@ def run(step: Pass, jobs: Sequence[Job], sums: Tensor, faults: Tensor) -> None:
     segments = torch.stack(given) if given else None
     kept, totals = counted(y, w), sums.new_zeros(len(jobs), sums.shape[1])
 
+    # A term may fail on NaN or on a value out of range, even in a row that is then left out.
+    tame = [
+        torch.where(kept, column, 0).nan_to_num().clamp(*span)
+        for column, span in ((p, step.predictions), (y, step.labels), (w, WEIGHTS))
+    ]
+
     def values(term: Term) -> Tensor:
-        each = term(p, y, w).double()
-        return each if term is missing else torch.where(kept, each, 0)
+        return term(p, y, w) if term is missing else torch.where(kept, term(*tame).double(), 0)
 
     for column, term in step.terms:
         totals[:, column] = values(term).sum(1)

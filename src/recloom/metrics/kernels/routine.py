@@ -37,6 +37,7 @@ def source(step: Pass, dtypes: Dtypes) -> str:
 class _Routine:
     def __init__(self, step: Pass, dtypes: Dtypes) -> None:
         self._step, self._dtypes = step, dtypes
+        self._graphs: list[Any] = [trace(term) for _, term in step.terms]
         self.module = ir.Module()
         function = ir.Function(self.module, ir.FunctionType(LONG, [LONG, LONG]), "routine")
         b = self._builder = ir.IRBuilder(function.append_basic_block())
@@ -66,9 +67,7 @@ class _Routine:
                 for address, dtype in zip(addresses, dtypes, strict=False)
             ]
             counted = b.and_(vectors.compare("==", y, y), b.not_(vectors.compare("==", w, 0)))
-            for total, (_, term) in zip(totals, step.terms, strict=True):
-                graph = trace(term)
-                assert graph is not None
+            for total, (_, term), graph in zip(totals, step.terms, self._graphs, strict=True):
                 before = b.load(total)
                 after = b.fadd(before, vectors.evaluate(graph, inputs))
                 b.store(after if term is missing else b.select(counted, after, before), total)

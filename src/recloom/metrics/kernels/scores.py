@@ -40,10 +40,17 @@ def _encode(p: Array, y: Array, w: Array, keys: Array) -> None:
         keys[row] = key if (y[row] == y[row]) & (w[row] != 0) else UNUSED
 
 
+def encode(p: Array, y: Array, w: Array) -> Array:
+    """Each row's key; UNUSED if it is masked."""
+    keys = np.empty(len(p), np.int64)
+    _encode(p, y, w, keys)
+    return keys
+
+
 def add(
     keys: Array, weights: Array, shift: int, p: Array, y: Array, w: Array, limit: int
 ) -> tuple[Array, Array, int]:
-    """The parts of a `Sketch`, with these rows added."""
+    """One level of a `Sketch`, from these bins and rows."""
     most = min(limit, len(keys) + len(p))
     table = np.empty(2 << (most - 1).bit_length(), _BIN)
     # Except at first, one more bit nearly always makes room.
@@ -57,8 +64,7 @@ def add(
 
 
 def _least_shift(keys: Array, p: Array, y: Array, w: Array, limit: int) -> int:
-    everything = np.concatenate([keys, np.empty(len(p), np.int64)])
-    _encode(p, y, w, everything[len(keys) :])
+    everything = np.concatenate([keys, encode(p, y, w)])
     everything.sort()
     changes = (everything[1:] ^ everything[:-1])[everything[1:] != UNUSED]
     # It must erase all but the limit - 1 greatest changes between neighbours.
@@ -75,6 +81,8 @@ def _add(
     count: int = _insert(table, keys, weights.ravel(), shift, 0, most)
     block, classes = np.empty(_BLOCK, np.int64), np.empty(2 * _BLOCK)
     for start in range(0, len(p), _BLOCK):
+        if count < 0:
+            break
         part = slice(start, start + _BLOCK)
         labels, sizes = y[part], w[part]
         _encode(p[part], labels, sizes, block)
@@ -82,8 +90,6 @@ def _add(
             label = np.float64(labels[row])
             classes[2 * row], classes[2 * row + 1] = sizes[row] * (1 - label), sizes[row] * label
         count = _insert(table, block[: len(labels)], classes, shift, count, most)
-        if count < 0:
-            break
     return count
 
 
