@@ -37,4 +37,5 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.embedding
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.metrics
+	$(BIN)/python -m benchmarks.loop
 	$(if $(DATA),$(BIN)/python -m benchmarks.quality "$(DATA)")

@@ -1,13 +1,22 @@
-"""Writing files so that a crash never leaves half of one."""
+"""Writing files so that neither a crash nor another process leaves half of one."""
 
+import contextlib
+import glob
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from recloom.errors import UserError
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+LOCK = ".lock"
 
 
-@contextmanager
+@contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch file, and move it to `path` if the block succeeds."""
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
@@ -19,8 +28,39 @@ def atomic(path: Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+        _sync_folder(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename outlast a power cut, on the systems that allow it."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def remove_partials(folder: Path, name: str, suffix: str = "") -> None:
+    """Delete what a killed `atomic` left of the files that `name`, and then a pattern, match."""
+    for path in folder.glob(f".{glob.escape(name)}{suffix}.*.partial"):
+        path.unlink(missing_ok=True)
+
+
+def claim(folder: Path) -> "BaseFileLock":
+    """Lock a folder against other writers. The system releases it if this process dies."""
+    from filelock import FileLock, Timeout  # slow to import, and few commands need it
+
+    lock = FileLock(folder / LOCK, blocking=False, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UserError(
+            f"Another run is writing to {folder}. Let it end, or choose another folder."
+        ) from None
+    return lock
 
 
 def write_text(path: Path, text: str) -> None:

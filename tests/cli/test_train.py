@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file
+from sklearn.metrics import roc_auc_score
 
 QUICK = ["--label", "click", "--epochs", "1", "--batch-size", "256"]
 
@@ -61,6 +62,8 @@ def test_every_format_trains_the_same_model_and_the_seed_decides_it(recloom, log
     "options",
     [
         "--model dlrm",
+        "--set training.precision=bfloat16 --set training.clip_norm=1 --set training.accumulate=2",
+        "--set training.validate_every=50 --set schedule.shape=steps --set schedule.of=dense",
         "--set model.table_dtype=bfloat16 --set training.sparse_optimizer=PartialRowwiseAdam",
         "--set data.index_dtype=int64 --set data.bins=0 --set model.hidden=[]",
     ],
@@ -73,7 +76,7 @@ def test_other_settings_learn_too(recloom, files, tmp_path, options):
         > 0.8
     )
     table = load_file(tmp_path / "model.safetensors")["embeddings.operator.1_user_id.weight"]
-    assert table.dtype == (torch.bfloat16 if "bfloat16" in options else torch.float32)
+    assert table.dtype == (torch.bfloat16 if "dtype=bfloat16" in options else torch.float32)
 
 
 def test_awkward_names_survive_the_whole_job(recloom, log, tmp_path):
@@ -123,30 +126,29 @@ def test_a_mistake_exits_2_and_leaves_nothing(recloom, tmp_path, content, option
 
 
 def test_an_existing_run_is_never_touched(recloom, files, run):
-    before = {path: path.read_bytes() for path in run.iterdir()}
+    before = {path: path.read_bytes() for path in run.rglob("*.*")}
     for out in (run, run / "run.json"):
         assert (
             "already exists"
             in recloom("train", files / "train.csv", *QUICK, "--out", out, code=2).err
         )
-    assert {path: path.read_bytes() for path in run.iterdir()} == before
+    assert {path: path.read_bytes() for path in run.rglob("*.*")} == before
 
 
-@pytest.mark.parametrize("epoch", [1, 2])
-def test_sigterm_leaves_a_usable_run_or_nothing(recloom, files, tmp_path, monkeypatch, epoch):
-    def on_step(self, run):
-        if run.epoch == epoch:
-            signal.raise_signal(signal.SIGTERM)
+def test_an_interrupt_before_training_leaves_nothing(recloom, files, tmp_path, monkeypatch):
+    monkeypatch.setattr("recloom.job.training.build_model", lambda *_: signal.raise_signal(15))
+    result = recloom("train", files / "train.csv", *QUICK, "--out", tmp_path / "run", code=130)
+    assert "before the first checkpoint" in result.err
+    assert not (tmp_path / "run").exists()
 
-    monkeypatch.setattr("recloom.train.ProgressBar.on_step", on_step)
-    result = recloom(
-        "train", files / "train.csv", "--label=click", "--out", tmp_path / "run", code=130
-    )
-    assert (
-        ("holds the best model so far" in result.err) == (tmp_path / "run").exists() == (epoch == 2)
-    )
-    if epoch == 2:
-        assert "1,000 rows" in recloom("evaluate", tmp_path / "run", files / "test.csv").out
+
+def test_optional_outputs(recloom, files, tmp_path):
+    options = [f"--set=run.{name}=true" for name in ("tensorboard", "predictions", "summary")]
+    result = recloom("train", files / "train.csv", *QUICK, *options, "--out", tmp_path)
+    scores = pq.read_table(tmp_path / "predictions.parquet")
+    assert f"{roc_auc_score(scores['click_target'], scores['click_output']):.4f}" in result.out
+    assert "MFLOPs" in result.err
+    assert any((tmp_path / "tensorboard").iterdir())
 
 
 def test_the_demo_prints_a_command_that_repeats_it(recloom, tmp_path, monkeypatch):

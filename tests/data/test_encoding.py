@@ -79,7 +79,8 @@ def prepare(tmp_path, **options):
     (tmp_path / "a.csv").write_text("y,user,x,tags\n" + "".join(lines) + ",nobody,5,none\n")
     settings = DataSettings(labels=["y"], min_count=1, **options)
     files = [source.Source(tmp_path / "a.csv", settings, ["y"])]
-    return Dataset(files, [], settings, COLUMNS, seed=0).prepare(tmp_path / "cache")
+    dataset = Dataset(files, [], settings, COLUMNS, seed=0)
+    return dataset.prepare(dataset.fit(), tmp_path / "cache")
 
 
 def test_nothing_is_learnt_from_validation_rows(tmp_path):

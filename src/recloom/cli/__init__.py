@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import warnings
 
 from recloom.errors import UserError
 
@@ -14,7 +15,9 @@ def main() -> None:
     # A scheduler's SIGTERM then cleans up as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app(prog_name="recloom")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            app(prog_name="recloom")
     except (UserError, MemoryError) as error:
         _fail(str(error) or "Out of memory. Use a smaller model or batch.")
     except OSError as error:  # such as no permission, or a full disk
@@ -22,6 +25,10 @@ def main() -> None:
         _fail(f"{where}{error.strerror or error}")
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _show_warning(message: Warning | str, *details: object, **more: object) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
 
 
 def _fail(message: str) -> None:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from recloom import __version__
 from recloom.errors import UserError
-from recloom.job.out_paths import check_free, check_scores_file, first_free
+from recloom.job.out_paths import check_run_folder, check_scores_file, first_free
 
 app = typer.Typer(
     add_completion=False,
@@ -72,7 +72,7 @@ def demo(
 
     out = out or first_free(Path("runs/demo"))
     out = out if out.name else out.absolute()  # "." has no parent of its own
-    check_free(out)
+    check_run_folder(out)
     data = out.parent / "movielens.csv"
     write_movielens(data)
     output.note(f"Wrote {data}: {CREDIT}")
@@ -114,11 +114,19 @@ def train(
     epochs: Annotated[int | None, Option(metavar="N", help="The most epochs to run.")] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="Rows per step.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Decides all that is random.")] = None,
+    checkpoint_every: Annotated[
+        int | None, Option(metavar="STEPS", help="Save this often, as well as after validations.")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from RUN's newest checkpoint, if it has one.")
+    ] = False,
+    init_from: Annotated[
+        str | None, Option(metavar="RUN", help="Start from this run's weights and vocabularies.")
+    ] = None,
 ) -> None:
     """Train a model, and keep the best one in a new folder."""
-    from recloom.cli import output
-    from recloom.job.config_reader import read_config
-    from recloom.job.inputs import open_inputs
+    from recloom.cli.training import run_training
+    from recloom.job.continuing import job_config
 
     if out is None:
         raise UserError("No run folder. Name one to create with --out.")
@@ -130,26 +138,11 @@ def train(
         "training.epochs": epochs,
         "training.batch_size": batch_size,
         "training.seed": seed,
+        "training.init_from": init_from,
+        "run.checkpoint_every": checkpoint_every,
     }
-    settings = read_config(config, assignments or (), flags)
-    check_free(out)
-    with output.working("Reading the data"):
-        inputs = open_inputs(settings)
-    output.show_columns(inputs)
-    with output.working("Encoding the data") as done:
-        from recloom.job import training
-
-        try:
-            outcome = training.train(inputs, out, lambda data: output.show_data(data, done))
-        except KeyboardInterrupt:
-            kept = out.exists() and any(out.iterdir())
-            output.note(
-                f"Interrupted. {out} holds the best model so far." if kept else "Interrupted."
-            )
-            raise
-    print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
-    output.show_metrics(settings.data.labels, outcome.metrics)
-    print(f"The model is in {out}. Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
+    check_run_folder(out, resume)
+    run_training(job_config(out, resume, config, assignments or (), flags), out, resume)
 
 
 @app.command()

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from recloom._files import atomic, write_text
 from recloom.data.cells import Chunk
 from recloom.data.rows import Rows
 from recloom.data.settings import Column, DataSettings
@@ -114,10 +115,12 @@ class Encoder:
             name: {field: array.tolist() for field, array in vars(quantiles).items()}
             for name, quantiles in self.quantiles.items()
         }
-        (folder / _QUANTILES).write_text(json.dumps(numbers), encoding="utf-8")
+        write_text(folder / _QUANTILES, json.dumps(numbers))
         schema = pa.schema({"column": pa.string(), "ids": pa.large_list(pa.large_string())})
-        path = folder / _VOCABULARIES
-        with pq.ParquetWriter(path, schema, write_page_checksum=True) as writer:
+        with (
+            atomic(folder / _VOCABULARIES) as path,
+            pq.ParquetWriter(path, schema, write_page_checksum=True) as writer,
+        ):
             for name, vocabulary in self.vocabularies.items():
                 ids = pa.LargeListArray.from_arrays([0, len(vocabulary)], vocabulary.ids)
                 writer.write_table(pa.table([[name], ids], schema=schema))

@@ -1,6 +1,6 @@
 """Streaming batches from encoded rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -19,19 +19,29 @@ class Loader:
     ) -> None:
         self._rows, self._batch_size, self._seed = rows, batch_size, seed
         self._keys, self._offset_dtype = tuple(encoder.table_rows), encoder.settings.offset_dtype
-        self._passes = 0
+        self._passes = self._given = self._resume_at = 0
 
     def __len__(self) -> int:
         return -(-len(self._rows) // self._batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        count, size, this_pass = len(self._rows), self._batch_size, self._passes
-        self._passes += 1
+        count, size = len(self._rows), self._batch_size
+        self._given, self._resume_at = self._resume_at, 0
         stretch = size * max(1, _ROWS_PER_SHUFFLE // size)
-        for start in range(0, count, stretch):
+        for start in range(self._given * size, count, stretch):
             order = np.arange(start, min(start + stretch, count))
             if self._seed is not None:
-                order = shuffled(order, count, (self._seed, this_pass))
+                order = shuffled(order, count, (self._seed, self._passes))
             for first in range(0, len(order), size):
+                self._given += 1
                 rows = self._rows.take(order[first : first + size])
                 yield rows.batch(self._keys, self._offset_dtype)
+        self._passes, self._given = self._passes + 1, 0
+
+    def state_dict(self) -> dict[str, int]:
+        return {"passes": self._passes, "batches": self._given}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """The next pass starts where the saved one stood."""
+        self._passes = state["passes"]
+        self._given = self._resume_at = state["batches"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from recloom.data.cache import CacheWriter
@@ -40,8 +41,7 @@ class Dataset:
     columns: dict[str, Column]
     seed: int
 
-    def prepare(self, cache: Path) -> Prepared:
-        encoder = self._fit()
+    def prepare(self, encoder: Encoder, cache: Path) -> Prepared:
         writers = CacheWriter(cache / "train"), CacheWriter(cache / "valid")
         total = 0
         for chunk, *masks in self._chunks([*self.train, *self.valid]):
@@ -73,7 +73,8 @@ class Dataset:
                     seen += count
                 yield chunk, labelled & ~held, labelled & held
 
-    def _fit(self) -> Encoder:
+    def fit(self, earlier: Encoder | None = None) -> Encoder:
+        """An `earlier` encoder keeps its quantiles and its ids' numbers, and gains the new ids."""
         roles = {name: column.role for name, column in self.columns.items()}
         counters = {name: Vocabulary() for name in roles if roles[name] in ("id", "list")}
         samples = {name: np.empty(0) for name in roles if roles[name] == "number"}
@@ -98,9 +99,14 @@ class Dataset:
                     f"Label {label!r} has {positives} positive and {negatives} negative training "
                     "rows. A model needs some of each: check the column, or give more rows."
                 )
-        return Encoder(
-            self.settings,
-            self.columns,
-            {name: counter.frequent(self.settings.min_count) for name, counter in counters.items()},
-            {name: Quantiles.fit(sample, self.settings.bins) for name, sample in samples.items()},
-        )
+        vocabularies = {
+            name: ids.frequent(self.settings.min_count) for name, ids in counters.items()
+        }
+        if earlier is None:
+            quantiles = {name: Quantiles.fit(x, self.settings.bins) for name, x in samples.items()}
+            return Encoder(self.settings, self.columns, vocabularies, quantiles)
+        extended = {
+            name: Vocabulary(pa.concat_arrays([earlier.vocabularies[name].ids, new.ids]))
+            for name, new in vocabularies.items()
+        }
+        return Encoder(self.settings, self.columns, extended, earlier.quantiles)

@@ -94,6 +94,25 @@ class PendingGradients:
             groups = [group for group in having + lacking if group[1]]
         return [group for group in groups if group[0]]
 
+    def of(self, tables: frozenset[int]) -> list[Gradient]:
+        return [entry.gradient for entry in self._entries if not tables.isdisjoint(entry.tables)]
+
+    def scale(self, tables: frozenset[int], factor: float | torch.Tensor) -> None:
+        """In a copy: the values may be a caller's tensor, and other tables may wait for them."""
+        with self.lock, torch.no_grad(), torch.inference_mode(False):
+            self.waiting_for(tables)  # which checks the seals
+            entries = []
+            for entry in self._entries:
+                if others := entry.tables - tables:
+                    entries.append(entry._replace(tables=others))
+                if own := entry.tables & tables:
+                    values = entry.gradient.values
+                    values = values * torch.as_tensor(factor).detach().reshape(()).to(values)
+                    entries.append(
+                        _Entry(entry.gradient._replace(values=values), own, seal(values))
+                    )
+            self._entries = entries
+
     def clear(self, tables: Collection[int], *, applied: bool = False) -> None:
         with self.lock:
             self._entries = [

@@ -1,8 +1,8 @@
 """Every choice that a job makes."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from recloom.data.settings import Column, DataSettings, Section
 
@@ -11,6 +11,8 @@ CONFIG_VERSION = 1
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0)]
+CountOrOff = Annotated[int, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ModelSettings(Section):
@@ -40,7 +42,7 @@ class TrainingSettings(Section):
     epochs: Count = 30
     """The most passes over the training rows."""
     patience: Count = 2
-    """Stop after this many epochs without a lower validation loss."""
+    """Stop after this many validations in a row without a lower loss."""
     batch_size: Count | Literal["auto"] = "auto"
     """Rows per step; auto grows with the data, from 32 to 4096."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -64,6 +66,66 @@ class TrainingSettings(Section):
     """Its learning rate."""
     sparse_weight_decay: Decay = 0.0
     """Its decay, applied to the rows that a batch reads."""
+    accumulate: Count = 1
+    """How many batches make one step."""
+    clip_norm: Decay = 0.0
+    """The most that the norm of all gradients may be; 0 is no limit."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """float32, or bfloat16 for autocast in training and validation."""
+    average_decay: Share = 0.0
+    """Keep a moving average of the dense weights, as with 0.999; 0 is off."""
+    validate_every: CountOrOff = 0
+    """Validate after each so many steps; 0 is after each epoch."""
+    init_from: str = ""
+    """An earlier run whose weights and vocabularies to start from."""
+
+
+class ScheduleSettings(Section):
+    shape: Literal["constant", "linear", "cosine", "polynomial", "steps"] = "constant"
+    """Of the learning rates: constant, linear, cosine, polynomial or steps."""
+    of: Literal["both", "dense", "sparse"] = "both"
+    """Which optimizers follow it: both, dense or sparse."""
+    warmup: Share = 0.0
+    """The share of all epochs over which the rates first rise from 0."""
+    end: Decay = 0.0
+    """linear, cosine, polynomial: the last share of the rates."""
+    power: Rate = 2.0
+    """polynomial: its power."""
+    milestones: list[Share] = Field(default=[0.5, 0.75])
+    """steps: the shares of the time after the warm-up at which the rates drop."""
+    factor: Rate = 0.1
+    """steps: what each drop multiplies them by."""
+
+
+class HookSettings(Section):
+    """In a config, a bare path stands for `{path = ...}`."""
+
+    path: str
+    args: dict[str, Any] = Field(default={})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+
+class RunSettings(Section):
+    checkpoint_every: CountOrOff = 0
+    """Also save a checkpoint after each so many steps; 0 is only after validations."""
+    keep_checkpoints: Count = 2
+    """How many of the newest to keep."""
+    minutes: Decay = 0.0
+    """Stop, ready to resume, after training for so long; 0 is no limit."""
+    log_every: Count = 100
+    """Steps between records in history.jsonl and TensorBoard."""
+    tensorboard: bool = False
+    """Also log to RUN/tensorboard."""
+    predictions: bool = False
+    """Write the best validation's scores to RUN/predictions.parquet."""
+    summary: bool = False
+    """Print the model's parameters, table memory and FLOPs."""
+    hooks: list[HookSettings] = Field(default=[])
+    """Your own, as "module:Class" or { path = "module:Class", args = { x = 1 } }."""
 
 
 class MetricsSettings(Section):
@@ -71,6 +133,8 @@ class MetricsSettings(Section):
     """Metrics to report beside auc, logloss, ne and calibration, such as "auprc"."""
     mode: Literal["fused_tasks_and_states", "fused_tasks", "unfused"] = "fused_tasks_and_states"
     """fused_tasks_and_states, fused_tasks or unfused; the values are the same."""
+    train_window: CountOrOff = 0
+    """Also measure training, over this many of an epoch's newest rows; 0 is off."""
 
 
 class Config(Section):
@@ -79,4 +143,6 @@ class Config(Section):
     columns: dict[str, Column] = Field(default={})
     model: ModelSettings = ModelSettings()
     training: TrainingSettings = TrainingSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
     metrics: MetricsSettings = MetricsSettings()
+    run: RunSettings = RunSettings()

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from recloom.data.settings import Column
 from recloom.errors import UserError, suggest
-from recloom.job.config import CONFIG_VERSION, Config
+from recloom.job.config import CONFIG_VERSION, Config, RunSettings
 
 Key = tuple[str, ...]
 
@@ -25,9 +25,13 @@ def read_config(
     path: Path | None = None,
     assignments: Iterable[str] = (),
     flags: Mapping[str, Any] | None = None,
+    base: Mapping[str, Any] | None = None,
 ) -> Config:
-    """`flags` (by dotted key; None if not given) outrank `key=value`, which outranks the file."""
-    values = {} if path is None else _read_file(path)
+    """In rising rank: `base`, the file, `key=value`, and `flags` (by dotted key; None if unset)."""
+    values = dict(base or {})
+    for title, section in ({} if path is None else _read_file(path)).items():
+        merges = isinstance(section, dict) and isinstance(values.get(title), dict)
+        values[title] = values[title] | section if merges else section
     for assignment in assignments:
         _assign(values, *_parse_assignment(assignment))
     for key, value in (flags or {}).items():
@@ -71,6 +75,9 @@ def _read_file(path: Path) -> dict[str, Any]:
     for key in ("train", "valid"):
         if isinstance(data, dict) and isinstance(files := data.get(key), list):
             data[key] = [str(path.parent / f) if isinstance(f, str) else f for f in files]
+    training = values.get("training")
+    if isinstance(training, dict) and isinstance(run := training.get("init_from"), str) and run:
+        training["init_from"] = str(path.parent / run)
     return values
 
 
@@ -112,6 +119,8 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> str:
     # An unknown key goes first, since a misspelling also causes other complaints.
     problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
     place = tuple(map(str, problem["loc"]))
+    if place[:2] == ("run", "hooks"):
+        return f"run.hooks must be a list of hooks. {RunSettings.model_fields['hooks'].description}"
     if problem["type"] == "extra_forbidden":
         return _unknown_key(place, problem["input"])
     place = place[:3] if place[0] == "columns" else place[:2]

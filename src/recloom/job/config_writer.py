@@ -21,14 +21,14 @@ def config_text(config: Config, reasons: Mapping[str, str] | None = None) -> str
             options["separator"] = column.separator
         value = options if len(options) > 1 else column.role
         lines.append(_entry(name, value, (reasons or {}).get(name)))
-    for title in ("model", "training", "metrics"):
+    for title in ("model", "training", "schedule", "metrics", "run"):
         lines += ["", *_section(title, getattr(config, title))]
     return "\n".join(lines) + "\n"
 
 
 def _section(title: str, section: BaseModel) -> list[str]:
-    fields = type(section).model_fields.items()
-    return [f"[{title}]", *(_entry(key, getattr(section, key), f.description) for key, f in fields)]
+    fields, values = type(section).model_fields.items(), section.model_dump()
+    return [f"[{title}]", *(_entry(key, values[key], field.description) for key, field in fields)]
 
 
 def _entry(key: str, value: Any, comment: str | None = None) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from recloom.data.inference import infer_columns
 from recloom.data.roles import Guess
+from recloom.data.settings import Column
 from recloom.data.source import Source
 from recloom.errors import UserError
 from recloom.job.config import Config
@@ -45,6 +46,12 @@ def open_inputs(config: Config) -> Inputs:
             train[0].require([name], "to configure")
 
     guesses = infer_columns(train, data.labels, config.columns)
+    if earlier := config.training.init_from:
+        for name in guesses.keys() - config.columns.keys():
+            guesses[name] = Guess(Column(role="ignored"), "the earlier model does not read it")
+        training = config.training.model_copy(update={"init_from": str(Path(earlier).absolute())})
+        config = config.model_copy(update={"training": training})
+        guesses = {name: guesses[name] for name in (*config.columns, *guesses)}  # the model's order
     columns = {name: guess.column for name, guess in guesses.items()}
     used = [name for name, column in columns.items() if column.role != "ignored"]
     for source in train + valid:

@@ -19,6 +19,15 @@ def build_metrics(config: Config) -> MetricSet:
     return MetricSet(tasks, names, mode=settings.mode, warmup=0, bins=EXACT_ROWS)
 
 
+def build_train_metrics(config: Config) -> MetricSet | None:
+    if not (window := config.metrics.train_window):
+        return None
+    tasks, names = map(Task, config.data.labels), dict.fromkeys([*ALWAYS, *config.metrics.extra])
+    return MetricSet(
+        tasks, names, mode=config.metrics.mode, window=window, lifetime=False, warmup=1
+    )
+
+
 def _check(name: str) -> None:
     try:
         metrics = MetricSet([Task("label", segments=1)], [name])

@@ -6,16 +6,19 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from recloom import embedding
 from recloom.data.encoder import Encoder
 from recloom.data.rows import Batch
 from recloom.embedding import EmbeddingCollection, Table
 from recloom.errors import UserError
-from recloom.job.config import Config, TrainingSettings
+from recloom.job.config import Config
 from recloom.models import DLRM, DCNv2
 from recloom.train import StepResult
 
 SCORING_BATCH = 4096
+DIVERGED = (
+    "The model's output or gradient is no longer finite: training diverged. Lower training.lr and "
+    "training.sparse_lr."
+)
 
 RankingModel = DCNv2 | DLRM
 
@@ -52,20 +55,6 @@ def build_model(config: Config, encoder: Encoder) -> RankingModel:
     )
 
 
-def build_optimizers(
-    settings: TrainingSettings, model: RankingModel
-) -> list[torch.optim.Optimizer]:
-    tables = set(model.embeddings.parameters())
-    dense = [parameter for parameter in model.parameters() if parameter not in tables]
-    sparse = getattr(embedding, settings.sparse_optimizer)
-    return [
-        torch.optim.AdamW(dense, settings.lr, weight_decay=settings.weight_decay, fused=True),
-        sparse(
-            model, settings.sparse_lr, weight_decay=settings.sparse_weight_decay, seed=settings.seed
-        ),
-    ]
-
-
 class Objective:
     """The tasks of a job: their loss, and what their metrics are given."""
 
@@ -73,21 +62,17 @@ class Objective:
         self._labels = labels
 
     def step(self, model: nn.Module, batch: Batch) -> StepResult:
-        """The mean log loss over all the labels that are present."""
-        logits = model(batch.dense, batch.sparse)
+        """The mean log loss over rows and tasks. A missing label adds nothing to it."""
+        logits = model(batch.dense, batch.sparse).float()
         present = ~batch.labels.isnan()
-        count = int(present.sum())
         loss = functional.binary_cross_entropy_with_logits(
-            logits, batch.labels.nan_to_num(), present.float(), reduction="sum"
-        ) / max(count, 1)
-        if not loss.isfinite():
-            raise UserError(
-                "The model's output is no longer finite: training diverged. Lower training.lr "
-                "and training.sparse_lr."
-            )
+            logits, batch.labels.nan_to_num(), present.float()
+        )
+        if not loss.isfinite():  # validation has no guard, and training's comes after the metrics
+            raise UserError(DIVERGED)
         # In float32, every logit above 17 would become exactly 1.
         scores = logits.detach().double().sigmoid()
-        return StepResult(loss, self._by_task(scores), self._by_task(batch.labels), count)
+        return StepResult(loss, self._by_task(scores), self._by_task(batch.labels), len(logits))
 
     def _by_task(self, values: torch.Tensor) -> dict[str, torch.Tensor]:
         return dict(zip(self._labels, values.unbind(1), strict=True))

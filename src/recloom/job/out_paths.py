@@ -3,19 +3,30 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from recloom._files import LOCK
 from recloom.errors import UserError
+from recloom.job.run_files import CHECKPOINTS, MANIFEST, WEIGHTS
 
 
-def taken_error(folder: Path) -> UserError:
-    return UserError(f"{folder} already exists. Choose another --out, or remove it first.")
-
-
-def check_free(folder: Path) -> None:
-    """An empty folder is free."""
-    if (folder.exists() or folder.is_symlink()) and not (
-        folder.is_dir() and not any(folder.iterdir())
-    ):
-        raise taken_error(folder)
+def check_run_folder(folder: Path, resume: bool = False) -> None:
+    """A new run needs an empty folder or none. A resume also takes what a job has left."""
+    if not (folder.exists() or folder.is_symlink()):
+        return
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else None
+    if names is not None and names <= {LOCK}:
+        return
+    if names is None or not names & {LOCK, MANIFEST}:
+        problem = "is not a run" if resume else "already exists"
+        raise UserError(f"{folder} {problem}. Choose another --out, or remove it first.")
+    if not resume:
+        raise UserError(
+            f"{folder} already exists. Pass --resume to go on with it, or choose another --out."
+        )
+    if WEIGHTS in names and not names >= {CHECKPOINTS, MANIFEST}:
+        raise UserError(
+            f"{folder} has a model but has lost its {CHECKPOINTS} or {MANIFEST}, so it cannot be "
+            "resumed. To train that model further, start a new run with --init-from."
+        )
 
 
 def check_scores_file(out: Path, inputs: Sequence[Path], overwrite: bool) -> None:

@@ -1,103 +1,151 @@
 """What hooks can see of a training run."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-Phase = Literal["train", "valid"]
-
-
-class StepResult(NamedTuple):
-    """What a step function returns for one batch."""
-
-    loss: torch.Tensor
-    output: Any = None  # with `target`, goes to the metrics
-    target: Any = None
-    rows: int = 1  # the batch's weight in the phase's mean loss
-
-
-@dataclass
-class LoopState:
-    """The loop's own variables. Only the trainer holds this."""
-
-    phase: Phase = "train"
-    epoch: int = 0
-    step: int = 0
-    batches_done: int = 0
-    batch_count: int | None = None
-    last_batch: StepResult | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
+from recloom._files import remove_partials
+from recloom.train import snapshot
+from recloom.train.feed import Feed
+from recloom.train.setup import Setup
+from recloom.train.state import LastBatch, LoopState, Phase, StepResult
 
 
 class Run:
     """A read-only view of a run, and a way to end it."""
 
+    __slots__ = ("_epochs", "_setup", "_state", "_steps", "_train", "_valid")
+
     def __init__(
         self,
-        model: nn.Module,
-        optimizers: Sequence[torch.optim.Optimizer],
-        epochs: int,
+        setup: Setup,
         state: LoopState,
+        train: Feed,
+        valid: Feed | None,
+        epochs: int | None,
+        steps: int | None,
     ) -> None:
-        self._model, self._optimizers, self._epochs = model, tuple(optimizers), epochs
-        self._state = state
-        self._stopping = False
+        self._setup, self._state, self._train, self._valid = setup, state, train, valid
+        self._epochs, self._steps = epochs, steps
 
     @property
     def model(self) -> nn.Module:
-        return self._model
+        return self._setup.model
 
     @property
     def optimizers(self) -> tuple[torch.optim.Optimizer, ...]:
-        return self._optimizers
-
-    @property
-    def epochs(self) -> int:
-        """The most epochs that will run."""
-        return self._epochs
-
-    @property
-    def epoch(self) -> int:
-        """Counted from 1."""
-        return self._state.epoch
+        return tuple(self._setup.optimizers)
 
     @property
     def phase(self) -> Phase:
         return self._state.phase
 
     @property
+    def epoch(self) -> int:
+        """Counted from 1."""
+        return self._state.position.epoch
+
+    @property
+    def epochs(self) -> int | None:
+        """The most that will run; None if only the steps are limited."""
+        return self._epochs
+
+    @property
     def step(self) -> int:
         """Optimizer steps so far."""
-        return self._state.step
+        return self._state.position.step
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1 over the whole run. It moves by epochs if nothing else can be counted."""
+        position, count = self._state.position, self._train.count
+        part = 1 if position.epoch_done else position.batches / count if count else 0
+        by_epochs = (position.epoch - 1 + part) / self._epochs if self._epochs else 0
+        return min(1.0, max(by_epochs, position.step / self._steps if self._steps else 0))
 
     @property
     def batches_done(self) -> int:
-        """In this phase."""
-        return self._state.batches_done
+        """Of this epoch's training, or of this validation."""
+        return self._state.position.batches if self.phase == "train" else self._state.valid_batches
 
     @property
     def batch_count(self) -> int | None:
-        """In this phase, if its batches have a length."""
-        return self._state.batch_count
+        """Likewise, if the batches have a length."""
+        return (self._train if self.phase == "train" or not self._valid else self._valid).count
 
     @property
-    def last_batch(self) -> StepResult | None:
-        """With the loss detached."""
+    def last_batch(self) -> LastBatch | None:
         return self._state.last_batch
 
     @property
+    def accumulating(self) -> bool:
+        """Whether the last batch's gradients still wait for those of more batches."""
+        return self._state.accumulating
+
+    @property
     def metrics(self) -> Mapping[str, float]:
-        """Of the phase that ended last: its mean "loss" and, for validation, the metrics."""
-        return MappingProxyType(self._state.metrics)
+        """Of the phase that ended last: its mean "loss", and its metrics."""
+        return MappingProxyType(self._state.position.metrics)
+
+    @property
+    def validates(self) -> bool:
+        """Whether the run has validation batches."""
+        return self._valid is not None
+
+    @property
+    def validation_due(self) -> bool:
+        """Whether a validation comes before any more training."""
+        position, every = self._state.position, self._setup.validate_every
+        if self._valid is None or position.step == position.validated_step:
+            return False
+        return self.stopping or (position.step % every == 0 if every else position.epoch_done)
 
     @property
     def stopping(self) -> bool:
-        return self._stopping
+        """Whether training is at its end: a hook has asked, or the epochs or steps are done."""
+        position = self._state.position
+        return (
+            position.stopped
+            or self._state.paused
+            or (self._steps is not None and position.step >= self._steps)
+            or (position.epoch_done and self._epochs is not None and position.epoch >= self._epochs)
+        )
 
-    def stop(self) -> None:
-        """End training after this step. Validation still runs to its end. It cannot be undone."""
-        self._stopping = True
+    @property
+    def resumed(self) -> bool:
+        """Whether the run started from a checkpoint."""
+        return self._state.resumed
+
+    @property
+    def exception(self) -> BaseException | None:
+        """What ended the run, in `on_exception`."""
+        return self._state.exception
+
+    def stop(self, *, resumable: bool = False) -> None:
+        """End training after this step and a last validation. Nothing can undo it.
+
+        A resume finds the run stopped too, unless the stop is `resumable`.
+        """
+        if resumable:
+            self._state.paused = True
+        else:
+            self._state.position.stopped = True
+
+    def forward(self, batch: Any) -> StepResult:
+        """Run the step function on a batch, without gradients, metrics or hooks."""
+        with torch.no_grad():
+            return self._setup.forward(batch)
+
+    def _claim(self, path: Path) -> None:
+        """Prepare a built-in hook's file. Only a run that was asked to resume may find one."""
+        if path.exists() and not self._state.may_resume:
+            raise FileExistsError(f"{path} already exists. Choose another path, or remove it.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove_partials(path.parent, path.name)
+
+    def _snapshot(self) -> dict[str, Any]:
+        return snapshot.take(self._setup, self._state, self._train)

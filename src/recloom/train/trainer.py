@@ -1,21 +1,23 @@
-"""The training loop."""
+"""Setting up a run, resuming it, and cleaning up after it."""
 
-from collections.abc import Callable, Iterable, Sequence, Sized
-from typing import Any, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
+from recloom.errors import UserError
+from recloom.train import snapshot
+from recloom.train.arguments import count, positive
 from recloom.train.hook import Hook
-from recloom.train.run import LoopState, Phase, Run, StepResult
-
-
-class Metrics(Protocol):
-    """What the loop needs of its metrics. `recloom.metrics.MetricSet` is one."""
-
-    def reset(self) -> None: ...
-    def update(self, output: Any, target: Any, /) -> None: ...
-    def compute(self) -> dict[str, float]: ...
+from recloom.train.hooks.checkpoint import Checkpoint
+from recloom.train.hooks.log_lines import LogLines
+from recloom.train.hooks.non_finite_guard import NonFiniteGuard
+from recloom.train.hooks.progress_bar import ProgressBar
+from recloom.train.loop import Loop
+from recloom.train.run import Run
+from recloom.train.schedules import Schedule
+from recloom.train.setup import Metrics, Setup, StepFunction
 
 
 class Trainer:
@@ -25,105 +27,125 @@ class Trainer:
             x, y = batch
             return StepResult(functional.mse_loss(model(x), y), rows=len(x))
 
-        Trainer(model, step, [optimizer], hooks=[ProgressBar()]).fit(batches, epochs=3)
+        Trainer(model, step, [optimizer]).fit(batches, epochs=3)
 
     Args:
         model: Any module.
-        step: Runs the model on a batch and computes the loss.
-        optimizers: All are stepped after every training batch.
-        metrics: Given the output and target of every validation batch.
-        hooks: Called in this order.
+        step: Runs the model on a batch, and returns the loss or a `StepResult`.
+        optimizers: Dense and sparse alike.
+        hooks: By default `ProgressBar`, `LogLines` and `NonFiniteGuard`.
+        metrics: Given the output and target of each validation batch.
+        train_metrics: Likewise in training. They are reset each epoch.
+        schedule: A factor on the learning rates by progress, or one (or None) for each optimizer.
+        accumulate: How many batches make one optimizer step.
+        clip_norm: The most that the norm of all gradients together may be, tables included.
+        autocast: `torch.bfloat16` runs the step function under autocast.
+        validate_every: Validate after each so many steps, and not after each epoch.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        step: Callable[[nn.Module, Any], StepResult],
-        optimizers: Sequence[torch.optim.Optimizer],
+        step: StepFunction,
+        optimizers: torch.optim.Optimizer | Iterable[torch.optim.Optimizer],
         *,
+        hooks: Iterable[Hook] | None = None,
         metrics: Metrics | None = None,
-        hooks: Iterable[Hook] = (),
+        train_metrics: Metrics | None = None,
+        schedule: Schedule | Sequence[Schedule | None] | None = None,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        autocast: torch.dtype | None = None,
+        validate_every: int | None = None,
     ) -> None:
-        self._model, self._step, self._optimizers = model, step, tuple(optimizers)
-        self._metrics, self._hooks = metrics, tuple(hooks)
+        every = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else list(optimizers)
+        hooks = [ProgressBar(), LogLines(), NonFiniteGuard()] if hooks is None else list(hooks)
+        for hook in hooks:
+            if not isinstance(hook, Hook):
+                raise TypeError(f"Each hook must be an instance of a Hook subclass, got {hook!r}.")
+        self._checkpoints = [hook for hook in hooks if isinstance(hook, Checkpoint)]
+        if len(self._checkpoints) > 1:
+            raise ValueError("Pass one Checkpoint hook, so that it is clear what a resume loads.")
+        schedules = list(schedule) if isinstance(schedule, Sequence) else [schedule] * len(every)
+        if len(schedules) != len(every) or not all(s is None or callable(s) for s in schedules):
+            raise ValueError(
+                "schedule must be a function of progress, or a list with one for each optimizer. "
+                "recloom.train.schedules has the usual ones."
+            )
+        if autocast not in (None, torch.bfloat16):
+            raise ValueError(f"autocast must be torch.bfloat16 or None, got {autocast!r}.")
+        if metrics is not None and metrics is train_metrics:
+            raise ValueError("metrics and train_metrics must be two objects; make another.")
+        self._setup = Setup(
+            model,
+            step,
+            every,
+            sorted(hooks, key=lambda hook: hook.order),
+            metrics,
+            train_metrics,
+            schedules,
+            count("accumulate", accumulate),
+            None if clip_norm is None else positive("clip_norm", clip_norm),
+            autocast,
+            None if validate_every is None else count("validate_every", validate_every),
+            saves=bool(self._checkpoints),
+        )
 
     def fit(
-        self, train: Iterable[Any], valid: Iterable[Any] | None = None, *, epochs: int = 1
+        self,
+        train: Iterable[Any],
+        valid: Iterable[Any] | None = None,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        resume: bool = False,
     ) -> Run:
-        """Go through `train`, and then `valid`, once per epoch."""
-        if epochs < 1:
-            raise ValueError(f"epochs must be at least 1, got {epochs}.")
-        state = LoopState()
-        run = Run(self._model, self._optimizers, epochs, state)
+        """Train until the epochs or the steps are done, or a hook stops it.
+
+        Args:
+            train: Iterated once per epoch.
+            valid: Iterated once per validation.
+            epochs: By default 1, or as many as `steps` takes.
+            steps: The most optimizer steps.
+            resume: Go on from the `Checkpoint` hook's newest checkpoint, if it has one.
+        """
+        steps = None if steps is None else count("steps", steps)
+        epochs = (None if steps else 1) if epochs is None else count("epochs", epochs)
+        loop = Loop(self._setup, train, valid, epochs, steps)
+        if resume and not self._checkpoints:
+            raise ValueError("There is nothing to resume from. Add the hook Checkpoint(folder).")
+        if any(self._setup.schedules) and loop.train.count is None and steps is None:
+            raise ValueError("A schedule needs an end, and the batches have no len(). Pass steps.")
+        if self._setup.validate_every and valid is None:
+            raise ValueError("validate_every needs validation batches: fit(train, valid).")
+        loop.state.may_resume = resume
         try:
-            for hook in self._hooks:
-                hook.on_start(run)
-            while state.epoch < epochs and not run.stopping:
-                state.epoch += 1
-                self._run_phase(run, state, "train", train)
-                if valid is not None:
-                    self._run_phase(run, state, "valid", valid)
-            for hook in self._hooks:
-                hook.on_end(run)
+            for checkpoint in self._checkpoints:
+                _resume(loop, checkpoint._open(resume), epochs, steps)
+            loop.go()
         except BaseException as error:
-            for hook in self._hooks:
+            loop.state.exception = error
+            for hook in self._setup.hooks:
                 try:
-                    hook.on_exception(run)
-                except Exception as failure:  # the other hooks must still get to clean up
-                    error.add_note(f"{type(hook).__name__}.on_exception also failed: {failure!r}")
+                    hook.on_exception(loop.run)
+                except BaseException as failure:  # the other hooks must still get to clean up
+                    cause = str(failure) or type(failure).__name__
+                    error.add_note(f"{type(hook).__name__}.on_exception also failed: {cause}")
             raise
-        return run
+        finally:
+            loop.close()
+        return loop.run
 
-    def _run_phase(self, run: Run, state: LoopState, phase: Phase, batches: Iterable[Any]) -> None:
-        training = phase == "train"
-        metrics = None if training else self._metrics
-        state.phase, state.batches_done = phase, 0
-        state.batch_count = _length(batches)
-        self._model.train(training)
-        if metrics is not None:
-            metrics.reset()
-        for hook in self._hooks:
-            hook.on_phase_start(run)
 
-        loss: torch.Tensor | float = 0.0
-        rows = 0
-        for batch in batches:
-            with torch.set_grad_enabled(training):
-                result = self._step(self._model, batch)
-            if training:
-                self._learn(result.loss)
-                state.step += 1
-            elif metrics is not None:
-                metrics.update(result.output, result.target)
-            state.last_batch = result = result._replace(loss=result.loss.detach())
-            state.batches_done += 1
-            loss, rows = loss + result.loss.double() * result.rows, rows + result.rows
-            for hook in self._hooks:
-                hook.on_step(run)
-            if training and run.stopping:
-                break
-        if not state.batches_done:
-            raise ValueError(
-                f"There were no {phase} batches in epoch {state.epoch}. Pass something that can "
-                "be iterated once per epoch, such as a list or a DataLoader, not a generator."
+def _resume(
+    loop: Loop, saved: dict[str, Any] | None, epochs: int | None, steps: int | None
+) -> None:
+    if saved is None:
+        return
+    for name, most in (("epoch", epochs), ("step", steps)):
+        if most is not None and (reached := saved["position"][name]) > most:
+            raise UserError(
+                f"Cannot resume with {name}s={most}: the run has reached {name} {reached}. Ask "
+                "for at least that many."
             )
-
-        state.metrics = {"loss": float(loss) / rows if rows else torch.nan}
-        if metrics is not None:
-            state.metrics |= metrics.compute()
-        for hook in self._hooks:
-            hook.on_phase_end(run)
-
-    def _learn(self, loss: torch.Tensor) -> None:
-        for optimizer in self._optimizers:
-            optimizer.zero_grad()
-        loss.backward()
-        for optimizer in self._optimizers:
-            optimizer.step()
-
-
-def _length(batches: Iterable[Any]) -> int | None:
-    try:
-        return len(batches) if isinstance(batches, Sized) else None
-    except TypeError:  # a DataLoader over a dataset without a length
-        return None
+    snapshot.restore(loop.setup, loop.state, loop.train, saved)

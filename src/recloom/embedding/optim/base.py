@@ -19,6 +19,7 @@ from recloom.embedding.kernels.interface import Tables
 from recloom.embedding.kernels.rules import Operand, Rule, Setting
 from recloom.embedding.optim.cohort import Cohort
 from recloom.embedding.optim.groups import Group, find_tables, make_groups
+from recloom.embedding.optim.norms import NormMeter
 from recloom.embedding.optim.settings import check_settings
 from recloom.embedding.table import Table
 
@@ -95,6 +96,7 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     def _claim_tables(self) -> None:
         self._last_cohorts: dict[BatchedEmbedding, tuple[object, list[Cohort]]] = {}
+        self._norm_meter = NormMeter()
         ids = frozenset(id(weight) for group in self.param_groups for weight in group["params"])
         for operator, _ in self._trained:
             operator._pending.owners[self] = ids
@@ -123,6 +125,37 @@ class SparseOptimizer(torch.optim.Optimizer):
         """Drop the gradients that no step has used."""
         for operator, numbers in self._trained:
             operator._pending.clear(numbers)
+
+    @uncompiled
+    def grad_norm(self) -> torch.Tensor:
+        """The 2-norm that the tables' gradients would have as dense tensors.
+
+        It costs about a step, a pass over four bytes for each row of the tables, and that memory.
+        """
+        squares = []
+        for operator, numbers in self._trained:
+            with operator._pending.lock:
+                for gradients, waiting in operator._pending.waiting_for(numbers):
+                    squares += self._norm_meter.squared(operator, gradients, waiting)
+        if not squares:
+            return torch.zeros((), device=self.param_groups[0]["params"][0].device)
+        return torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
+
+    @uncompiled
+    def scale_grad(self, factor: float | torch.Tensor) -> None:
+        """Multiply the gradients that wait for the next step."""
+        for operator, numbers in self._trained:
+            operator._pending.scale(numbers, factor)
+
+    def _gradient_sources(self) -> list[torch.Tensor]:
+        """What the waiting gradients are made of: those of outputs, and per-sample weights."""
+        return [
+            tensor
+            for operator, numbers in self._trained
+            for gradient in operator._pending.of(numbers)
+            for tensor in (gradient.values, gradient.lookups.weights)
+            if tensor is not None
+        ]
 
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

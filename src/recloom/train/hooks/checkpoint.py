@@ -1,46 +1,85 @@
-"""Keeping the best weights."""
+"""Saving the whole run."""
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_model
-
-from recloom._files import atomic
-from recloom.train.hooks.best import TracksBest
+from recloom.errors import UserError
+from recloom.train.arguments import count
+from recloom.train.hook import Hook
 from recloom.train.run import Run
+from recloom.train.signals import Interrupted, SignalTrap
+from recloom.train.storage.folder import CheckpointFolder, checkpoints_in
 
 
-class Checkpoint(TracksBest):
-    """Saves the model's weights as safetensors whenever validation gives the best `metric` yet.
+class Checkpoint(Hook):
+    """Saves all that `fit(..., resume=True)` needs.
 
-    The file is replaced in one move, so it always holds a whole model.
+    It saves after each validation (without those, each epoch) and at the end. On Ctrl-C or SIGTERM
+    it lets the step finish, saves, and raises `Interrupted`.
+
+    Args:
+        folder: For this run alone.
+        every: Also save after each so many steps.
+        keep: How many of the newest to keep.
     """
 
+    order = 100  # it must see what every other hook has done
+
     def __init__(
-        self,
-        path: str | os.PathLike[str],
-        metric: str = "loss",
-        *,
-        mode: Literal["min", "max"] = "min",
+        self, folder: str | os.PathLike[str], *, every: int | None = None, keep: int = 2
     ) -> None:
-        super().__init__(metric, mode)
-        self._path = Path(path)
+        self._path, self._keep = Path(folder), count("keep", keep)
+        self._every = None if every is None else count("every", every)
+        self._folder: CheckpointFolder | None = None
+        self._trap = SignalTrap()
+
+    def _open(self, resume: bool) -> dict[str, Any] | None:
+        """The trainer calls this before any hook's `on_start`."""
+        self._folder = CheckpointFolder(self._path, self._keep)
+        if resume:
+            return self._folder.newest()
+        if checkpoints_in(self._path):
+            raise UserError(
+                f"{self._path} holds an earlier run. Pass resume=True, or choose another folder."
+            )
+        return None
 
     def on_start(self, run: Run) -> None:
-        super().on_start(run)
-        if self._path.exists():
-            raise FileExistsError(
-                f"{self._path} already exists. Choose another path, or remove it."
-            )
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._trap = SignalTrap()
+        self._trap.install()
 
-    def _on_validation(self, run: Run, improved: bool) -> None:
-        if not improved:
+    def on_step(self, run: Run) -> None:
+        if run.accumulating:
             return
+        due = self._every and run.phase == "train" and run.step % self._every == 0
+        if due and self._trap.received is None:
+            self._save(run)
+        if self._trap.received is not None:
+            raise Interrupted(self._trap.received)
+
+    def on_phase_end(self, run: Run) -> None:
+        if not run.validation_due:
+            self._save(run)
+
+    def on_end(self, run: Run) -> None:
+        self._close()
+
+    def on_exception(self, run: Run) -> None:
         try:
-            with atomic(self._path) as scratch:
-                save_model(run.model, str(scratch))
-        except SafetensorError as error:
-            raise OSError(f"Cannot write {self._path}: {error}") from None
+            # By now the other hooks have undone what a validation under way had changed.
+            if isinstance(run.exception, Interrupted) and self._trap.received is not None:
+                self._save(run)
+                run.exception.saved = True
+        finally:
+            self._close()
+
+    def _save(self, run: Run) -> None:
+        if self._folder is not None:
+            self._folder.save(run.step, run._snapshot())
+
+    def _close(self) -> None:
+        self._trap.remove()
+        if self._folder is not None:
+            self._folder.close()
+            self._folder = None

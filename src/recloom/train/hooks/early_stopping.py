@@ -1,22 +1,25 @@
 """Stopping when validation no longer improves."""
 
-from typing import Literal
-
-from recloom.train.hooks.best import TracksBest
+from recloom.train.arguments import count
+from recloom.train.hooks.best import Mode, TracksBest
 from recloom.train.run import Run
 
 
 class EarlyStopping(TracksBest):
-    """Stops after `patience` epochs in a row that do not improve on the best `metric`."""
+    """Stops after `patience` validations in a row that do not improve on the best `metric`."""
 
-    def __init__(
-        self, metric: str = "loss", *, mode: Literal["min", "max"] = "min", patience: int = 2
-    ) -> None:
+    def __init__(self, metric: str = "loss", *, mode: Mode = "min", patience: int = 2) -> None:
         super().__init__(metric, mode)
-        if patience < 1:
-            raise ValueError(f"patience must be at least 1, got {patience}.")
-        self._patience = patience
+        self._patience = count("patience", patience)
 
-    def _on_validation(self, run: Run, improved: bool) -> None:
-        if not improved and run.epoch - self.best_epoch >= self._patience:
-            run.stop()
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        self._decide(run)
+
+    def on_phase_end(self, run: Run) -> None:
+        super().on_phase_end(run)
+        self._decide(run)
+
+    def _decide(self, run: Run) -> None:
+        if self.state.validations_since >= self._patience:
+            run.stop(resumable=True)  # a resume decides again, perhaps with more patience

@@ -1,4 +1,4 @@
-"""Showing progress on standard error."""
+"""Showing progress on a terminal."""
 
 import time
 
@@ -12,24 +12,23 @@ _REFRESH_SECONDS = 0.1
 
 
 class ProgressBar(Hook):
-    """A bar for the current phase, on a terminal, and everywhere a line for each epoch.
+    """A bar for the current phase, if standard error is a terminal. It leaves nothing behind."""
 
-    Args:
-        metrics: The validation metrics to put on that line; by default, all.
-    """
+    order = -10  # it must be gone before other hooks print a phase's results
 
-    def __init__(self, metrics: list[str] | None = None) -> None:
-        self._shown = metrics
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    def __init__(self) -> None:
+        self._console: Console | None = None
         self._bar: Progress | None = None
-        self._line = ""
-        self._started = self._refreshed = 0.0
+        self._refreshed = 0.0
 
-    def on_phase_start(self, run: Run) -> None:
-        if run.phase == "train":
-            self._finish_line()
-            self._started = time.monotonic()
-        if self._console.is_terminal:
+    def on_start(self, run: Run) -> None:
+        console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = console if console.is_terminal else None
+
+    def on_step(self, run: Run) -> None:
+        if self._console is None:
+            return
+        if self._bar is None:
             self._bar = Progress(
                 TextColumn(f"Epoch {run.epoch} {run.phase}"),
                 BarColumn(),
@@ -39,12 +38,11 @@ class ProgressBar(Hook):
                 console=self._console,
                 transient=True,
                 auto_refresh=False,  # its thread would compete with training for a core
+                redirect_stdout=False,  # which would send a hook's results to standard error
             )
-            self._bar.add_task("", total=run.batch_count)
+            self._bar.add_task("", total=run.batch_count, completed=run.batches_done)
             self._bar.start()
-
-    def on_step(self, run: Run) -> None:
-        if self._bar is None or time.monotonic() - self._refreshed < _REFRESH_SECONDS:
+        elif time.monotonic() - self._refreshed < _REFRESH_SECONDS:
             return
         loss = "" if run.last_batch is None else f"loss {float(run.last_batch.loss):.4f}"
         task = self._bar.task_ids[0]
@@ -52,28 +50,9 @@ class ProgressBar(Hook):
         self._refreshed = time.monotonic()
 
     def on_phase_end(self, run: Run) -> None:
-        self._close_bar()
-        if run.phase == "train":
-            self._line = f"Epoch {run.epoch}: train loss {run.metrics['loss']:.4f}"
-            return
-        names = run.metrics if self._shown is None else self._shown
-        self._line += "; valid " + ", ".join(f"{name} {run.metrics[name]:.4f}" for name in names)
-        self._finish_line()
-
-    def on_end(self, run: Run) -> None:
-        self._finish_line()
-
-    def on_exception(self, run: Run) -> None:
-        self._close_bar()
-        self._line = ""
-
-    def _close_bar(self) -> None:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
 
-    def _finish_line(self) -> None:
-        if self._line:
-            seconds = time.monotonic() - self._started
-            self._console.print(f"{self._line} ({seconds:.1f} s)", soft_wrap=True)
-            self._line = ""
+    def on_exception(self, run: Run) -> None:
+        self.on_phase_end(run)

@@ -1,0 +1,39 @@
+"""A config's optimizers, and the schedules of their learning rates."""
+
+import torch
+
+from recloom import embedding
+from recloom.job.config import ScheduleSettings, TrainingSettings
+from recloom.job.model import RankingModel
+from recloom.train import schedules
+
+
+def build_optimizers(
+    settings: TrainingSettings, model: RankingModel
+) -> list[torch.optim.Optimizer]:
+    """The dense one, then the sparse one."""
+    tables = set(model.embeddings.parameters())
+    dense = [parameter for parameter in model.parameters() if parameter not in tables]
+    sparse = getattr(embedding, settings.sparse_optimizer)
+    return [
+        torch.optim.AdamW(dense, settings.lr, weight_decay=settings.weight_decay, fused=True),
+        sparse(
+            model, settings.sparse_lr, weight_decay=settings.sparse_weight_decay, seed=settings.seed
+        ),
+    ]
+
+
+def build_schedules(settings: ScheduleSettings) -> list[schedules.Schedule | None]:
+    """One for each of `build_optimizers`."""
+    if settings.shape == "constant" and not settings.warmup:
+        return [None, None]
+    milestones = enumerate(sorted(settings.milestones), 1)
+    shapes = {
+        "constant": schedules.constant(),
+        "linear": schedules.linear(end=settings.end),
+        "cosine": schedules.cosine(end=settings.end),
+        "polynomial": schedules.polynomial(settings.power, end=settings.end),
+        "steps": schedules.steps({at: settings.factor**count for count, at in milestones}),
+    }
+    schedule = schedules.warmup(settings.warmup, shapes[settings.shape])
+    return [schedule if settings.of in (kind, "both") else None for kind in ("dense", "sparse")]

@@ -1,0 +1,37 @@
+"""The names in a run folder, and its manifest. This loads nothing heavy."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from recloom.errors import UserError
+
+FORMAT = 1
+MANIFEST, CONFIG, WEIGHTS = "run.json", "config.toml", "model.safetensors"
+CACHE, CHECKPOINTS = "cache", "checkpoints"
+HISTORY, PREDICTIONS, TENSORBOARD = "history.jsonl", "predictions.parquet", "tensorboard"
+_FIELDS = {"columns": list, "headerless": bool, "data": dict}
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+        raise UserError(f"{folder} {problem}. Give the --out folder of `recloom train`.")
+    try:
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        newer = manifest["format"] > FORMAT
+    except (ValueError, LookupError, TypeError) as error:
+        raise damaged_error(folder, error) from None
+    if newer:
+        raise UserError(f"{folder} has run format {manifest['format']}. Upgrade Recloom to use it.")
+    for name, kind in _FIELDS.items():
+        if not isinstance(manifest.get(name), kind):
+            raise damaged_error(folder, f"{MANIFEST} lacks {name!r}")
+    return manifest
+
+
+def damaged_error(folder: Path, cause: object) -> UserError:
+    text = " ".join(str(cause).split())[:200]
+    return UserError(
+        f"{folder} is damaged, or its files were edited ({text}). Restore it or train again."
+    )

@@ -1,0 +1,40 @@
+"""Keeping the best weights."""
+
+import os
+import warnings
+from pathlib import Path
+
+from recloom.train.hooks.best import Best, Mode, TracksBest
+from recloom.train.run import Run
+from recloom.train.storage import tensor_file
+
+
+class BestWeights(TracksBest):
+    """Saves the model's weights as safetensors whenever validation gives the best `metric` yet.
+
+    The file is replaced in one move, so it always holds a whole model. `state` has the `epoch`,
+    `step` and `metrics` of that model.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], metric: str = "loss", *, mode: Mode = "min"
+    ) -> None:
+        super().__init__(metric, mode)
+        self._path = Path(path)
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        run._claim(self._path)
+        if self.state.epoch:
+            try:
+                tensor_file.read(self._path)
+            except (FileNotFoundError, tensor_file.DamagedFileError):
+                warnings.warn(
+                    f"{self._path}, the best weights so far, is missing or damaged. The weights of "
+                    "the next validation will take its place.",
+                    stacklevel=1,
+                )
+                self.state = Best()
+
+    def _on_best(self, run: Run) -> None:
+        tensor_file.write(self._path, run.model.state_dict(), {"format": "pt"})

@@ -1,0 +1,80 @@
+"""Writing out what the model said in validation."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from recloom._files import atomic
+from recloom.train.hooks.best import Mode, TracksBest
+from recloom.train.run import Run
+
+
+class Predictions(TracksBest):
+    """Writes each row's output and target in the best validation, as `BestWeights` judges it.
+
+    Outputs and targets are tensors, or dictionaries of them, with a row for each sample. The file
+    is CSV or Parquet, by its extension, and is replaced in one move.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], metric: str = "loss", *, mode: Mode = "min"
+    ) -> None:
+        super().__init__(metric, mode)
+        self._path = Path(path)
+        if self._path.suffix.lower() not in (".csv", ".parquet"):
+            raise ValueError(f"Predictions writes .csv or .parquet, got {self._path}.")
+        self._open = contextlib.ExitStack()
+        self._writer: Any = None
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        run._claim(self._path)
+
+    def on_step(self, run: Run) -> None:
+        if run.phase != "valid" or run.last_batch is None:
+            return
+        import pyarrow as pa
+        import pyarrow.csv
+        import pyarrow.parquet
+
+        columns = dict(_columns("output", run.last_batch.output))
+        columns |= _columns("target", run.last_batch.target)
+        if len({len(column) for column in columns.values()}) != 1:
+            raise ValueError("Predictions needs an output and a target with the same rows.")
+        batch = pa.record_batch({name: column.numpy() for name, column in columns.items()})
+        if self._writer is None:
+            csv = self._path.suffix.lower() == ".csv"
+            kind = pyarrow.csv.CSVWriter if csv else pyarrow.parquet.ParquetWriter
+            file = self._open.enter_context(self._open.enter_context(atomic(self._path)).open("wb"))
+            self._writer = self._open.enter_context(kind(file, batch.schema))
+        self._writer.write_batch(batch)
+
+    def _on_best(self, run: Run) -> None:
+        self._open.close()
+
+    def on_phase_end(self, run: Run) -> None:
+        super().on_phase_end(run)
+        self.on_exception(run)
+
+    def on_exception(self, run: Run) -> None:
+        # To `atomic`, an error is the sign to discard the file.
+        self._writer = None
+        with contextlib.suppress(LookupError), self._open:
+            raise LookupError
+
+
+def _columns(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _columns(f"{key}_{name}", item)
+    elif isinstance(value, torch.Tensor) and value.dim():
+        values = (value.float() if value.itemsize == 2 else value).detach().cpu()
+        parts = values[..., None].flatten(1).unbind(1)
+        for number, part in enumerate(parts):
+            yield name if len(parts) == 1 else f"{name}_{number}", part.contiguous()
+    elif value is not None:
+        raise TypeError(f"Predictions needs the {name} as a tensor, or a dictionary of them.")

@@ -1,0 +1,27 @@
+"""Stopping before a deadline."""
+
+import time
+
+from recloom.train.arguments import positive
+from recloom.train.hook import Hook
+from recloom.train.run import Run
+
+
+class TimeLimit(Hook):
+    """Stops training so many seconds into `fit`. A resume goes on, with as long again.
+
+    The last validation and checkpoint come after that, so leave time for them.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = positive("seconds", seconds)
+        self._deadline = 0.0
+        self.reached = False
+
+    def on_start(self, run: Run) -> None:
+        self._deadline, self.reached = time.monotonic() + self._seconds, False
+
+    def on_step(self, run: Run) -> None:
+        if time.monotonic() >= self._deadline and not run.stopping:
+            self.reached = True
+            run.stop(resumable=True)

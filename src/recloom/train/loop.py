@@ -1,0 +1,175 @@
+"""The training loop."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from recloom.train import gradients, random_state, snapshot
+from recloom.train.feed import Feed, Fetched
+from recloom.train.run import Run
+from recloom.train.setup import Metrics, Setup
+from recloom.train.state import LastBatch, LoopState, Mean, StepResult
+
+
+class Loop:
+    """One call of `fit`.
+
+    What comes next is always decided from the `Position`, and that is up to date before hooks are
+    called. So a checkpoint that the last hook takes leads straight to the next event.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        train: Iterable[Any],
+        valid: Iterable[Any] | None,
+        epochs: int | None,
+        steps: int | None,
+    ) -> None:
+        self.setup, self.state = setup, LoopState()
+        self.train, self.valid = Feed(train), None if valid is None else Feed(valid)
+        self.run = Run(setup, self.state, self.train, self.valid, epochs, steps)
+
+    def go(self) -> None:
+        run = self.run
+        self._call("on_start")
+        if self.setup.saves:
+            snapshot.hook_states(self.setup)  # what cannot be saved should fail now, not later
+        while True:
+            if self.state.position.training:
+                self._train([])
+            elif run.validation_due:
+                self._validate()
+            elif run.stopping:
+                break
+            else:
+                self._start_training()
+        self._call("on_end")
+
+    def close(self) -> None:
+        for feed in (self.train, self.valid):
+            if feed is not None:
+                feed.close()
+
+    def _call(self, event: str) -> None:
+        for hook in self.setup.hooks:
+            getattr(hook, event)(self.run)
+
+    def _start_training(self) -> None:
+        setup, position = self.setup, self.state.position
+        new_epoch, group = position.epoch_done, []
+        if new_epoch:
+            position.epoch, position.batches, position.epoch_done = position.epoch + 1, 0, False
+            if setup.train_metrics is not None:
+                setup.train_metrics.reset()
+        elif not (group := self.train.take(setup.accumulate)):
+            position.epoch_done = True  # the validation came after the epoch's last batch
+            return
+        self.state.phase, self.state.train_loss, position.training = "train", Mean(), True
+        setup.model.train()
+        self._call("on_phase_start")
+        if new_epoch:
+            self.train.start(position.epoch)
+        self._train(group)
+
+    def _train(self, group: list[Fetched]) -> None:
+        run, position = self.run, self.state.position
+        while group or not (run.stopping or run.validation_due):
+            if not (group := group or self.train.take(self.setup.accumulate)):
+                _require_batches(position.batches, "train", position.epoch)
+                position.epoch_done = True
+                break
+            self._step(group)
+            group = []
+        position.training = False
+        position.metrics = _results(self.state.train_loss, self.setup.train_metrics)
+        self._call("on_phase_end")
+
+    def _step(self, group: list[Fetched]) -> None:
+        setup, state, position = self.setup, self.state, self.state.position
+        self._set_rates()
+        for optimizer in setup.optimizers:
+            optimizer.zero_grad()
+        # Each batch counts by its rows. Their total is known only at the end, so until then every
+        # batch is taken to be like the first.
+        expected = rows = 0
+        for number, fetched in enumerate(group, 1):
+            with torch.enable_grad():
+                result = setup.forward(fetched[0])
+                if len(group) == 1:
+                    result.loss.backward()
+                elif result.rows:
+                    expected, rows = expected or result.rows * len(group), rows + result.rows
+                    (result.loss * (result.rows / expected)).backward()
+            self._record(result, fetched, state.train_loss, setup.train_metrics)
+            position.batches += 1
+            state.accumulating = number < len(group)
+            if not state.accumulating:
+                if rows != expected:
+                    gradients.scale(setup.optimizers, expected / rows)
+                self._call("on_backward")
+                if setup.clip_norm is not None:
+                    gradients.clip(setup.optimizers, setup.clip_norm)
+                for optimizer in setup.optimizers:
+                    optimizer.step()
+                position.step += 1
+            self._call("on_step")
+
+    def _set_rates(self) -> None:
+        for optimizer, schedule in zip(self.setup.optimizers, self.setup.schedules, strict=True):
+            if schedule is not None:
+                factor = schedule(progress := self.run.progress)
+                if not 0 <= factor < math.inf:
+                    raise ValueError(f"A schedule gave {factor} at {progress}. Give 0 or more.")
+                for group in optimizer.param_groups:
+                    group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+
+    def _validate(self) -> None:
+        setup, state, loss = self.setup, self.state, Mean()
+        state.hooks_before_validation = snapshot.hook_states(setup) if setup.saves else None
+        state.phase, state.valid_batches = "valid", 0
+        setup.model.eval()
+        if setup.metrics is not None:
+            setup.metrics.reset()
+        with random_state.preserved():  # so that how often it runs cannot change the training
+            self._call("on_phase_start")
+            for fetched in self.valid or ():
+                self._record(self.run.forward(fetched[0]), fetched, loss, setup.metrics)
+                state.valid_batches += 1
+                self._call("on_step")
+        _require_batches(state.valid_batches, "valid", state.position.epoch)
+        state.position.metrics = _results(loss, setup.metrics)
+        state.position.validated_step, state.hooks_before_validation = state.position.step, None
+        self._call("on_phase_end")
+
+    def _record(
+        self, result: StepResult, fetched: Fetched, mean: Mean, metrics: Metrics | None
+    ) -> None:
+        loss, output, target = result.loss.detach(), _detached(result.output), result.target
+        mean.add(loss, result.rows)
+        self.state.last_batch = LastBatch(loss, output, target, fetched[0], result.rows, fetched[1])
+        if metrics is not None:
+            metrics.update(output, target, **(result.metric_inputs or {}))
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach() if value.requires_grad else value
+    if type(value) is dict:
+        return {key: _detached(item) for key, item in value.items()}
+    return type(value)(map(_detached, value)) if type(value) in (list, tuple) else value
+
+
+def _results(loss: Mean, metrics: Metrics | None) -> dict[str, float]:
+    computed = {} if metrics is None else metrics.compute()
+    return {"loss": loss.value(), **{name: float(value) for name, value in computed.items()}}
+
+
+def _require_batches(count: int, phase: str, epoch: int) -> None:
+    if not count:
+        raise ValueError(
+            f"There were no {phase} batches in epoch {epoch}. Pass something that can be iterated "
+            "again and again, such as a list or a DataLoader, not a generator."
+        )

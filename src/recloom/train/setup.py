@@ -1,0 +1,64 @@
+"""What a run is made of."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from recloom.train.hook import Hook
+from recloom.train.schedules import Schedule
+from recloom.train.state import StepResult
+
+StepFunction = Callable[[Any, Any], StepResult | torch.Tensor]
+
+
+class Metrics(Protocol):
+    """What the loop needs of its metrics. `recloom.metrics.MetricSet` is one."""
+
+    def reset(self) -> None: ...
+    def update(self, output: Any, target: Any, /) -> None: ...
+    def compute(self) -> dict[str, float]: ...
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`Trainer`'s arguments, checked."""
+
+    model: nn.Module
+    step: StepFunction
+    optimizers: Sequence[torch.optim.Optimizer]
+    hooks: Sequence[Hook]
+    metrics: Metrics | None
+    train_metrics: Metrics | None
+    schedules: Sequence[Schedule | None]  # one for each optimizer
+    accumulate: int
+    clip_norm: float | None
+    autocast: torch.dtype | None
+    validate_every: int | None
+    saves: bool  # checkpoints
+
+    def forward(self, batch: Any) -> StepResult:
+        if self.autocast is None:
+            result = self.step(self.model, batch)
+        else:
+            with self._autocast():
+                result = self.step(self.model, batch)
+        if isinstance(result, torch.Tensor):
+            result = StepResult(result)
+        if not (isinstance(result, StepResult) and isinstance(result.loss, torch.Tensor)):
+            raise TypeError(
+                "The step function must return the loss as a tensor, or a StepResult that holds "
+                f"one, not {type(getattr(result, 'loss', result)).__name__}."
+            )
+        if result.loss.numel() != 1:
+            raise ValueError(f"The loss has shape {list(result.loss.shape)}. Return its mean().")
+        return result
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        parameter = next(self.model.parameters(), None)
+        return torch.autocast("cpu" if parameter is None else parameter.device.type, self.autocast)

@@ -1,0 +1,104 @@
+"""Everything that a run needs to go on as if it had never stopped."""
+
+import dataclasses
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from recloom.embedding import SparseOptimizer
+from recloom.errors import UserError
+from recloom.train import random_state
+from recloom.train.feed import Feed
+from recloom.train.hook import Hook
+from recloom.train.setup import Setup
+from recloom.train.state import LoopState, Mean, Position
+from recloom.train.storage.tree import copied
+
+
+def _named_hooks(setup: Setup) -> Iterator[tuple[str, Hook]]:
+    seen: Counter[str] = Counter()
+    for hook in setup.hooks:
+        name = type(hook).__name__
+        seen[name] += 1
+        yield name if seen[name] == 1 else f"{name} {seen[name]}", hook
+
+
+def hook_states(setup: Setup) -> dict[str, Any]:
+    """Later changes to the hooks do not reach this, except inside large tensors."""
+    states = {name: hook.state_dict() for name, hook in _named_hooks(setup)}
+    return dict(copied(states, large=False))
+
+
+def _description(setup: Setup, feed: Feed) -> dict[str, Any]:
+    """What a resumed run must share with the saved one."""
+    return {
+        "the optimizers": [type(optimizer).__name__ for optimizer in setup.optimizers],
+        "the number of batches in an epoch": feed.count,
+        "accumulate": setup.accumulate,
+        "having train_metrics": setup.train_metrics is not None,
+    }
+
+
+def take(setup: Setup, state: LoopState, feed: Feed) -> dict[str, Any]:
+    """Its large tensors are the live ones."""
+    modules = setup.model.named_modules()
+    return {
+        "description": _description(setup, feed),
+        "position": dataclasses.asdict(state.position),
+        "train_loss": [float(state.train_loss.total), state.train_loss.rows],
+        "model": setup.model.state_dict(),
+        "in_eval_mode": [name for name, module in modules if not module.training],
+        "optimizers": [optimizer.state_dict() for optimizer in setup.optimizers],
+        "train_metrics": None if setup.train_metrics is None else setup.train_metrics.state_dict(),
+        "hooks": state.hooks_before_validation or hook_states(setup),
+        "batches": feed.state_dict(),
+        "random": random_state.capture(),
+    }
+
+
+def restore(setup: Setup, state: LoopState, feed: Feed, saved: Mapping[str, Any]) -> None:
+    """The tensors of `saved` are mapped from a file, so all that is kept is copied from them."""
+    _check(_description(setup, feed), saved["description"])
+    _check(_shapes(setup.model.state_dict()), _shapes(saved["model"]))
+    position = state.position = Position(**saved["position"])
+    state.train_loss, state.resumed = Mean(*saved["train_loss"]), True
+    setup.model.load_state_dict(saved["model"])
+    in_eval_mode = set(saved["in_eval_mode"])
+    for name, module in setup.model.named_modules():
+        module.training = name not in in_eval_mode
+    for optimizer, own in zip(setup.optimizers, saved["optimizers"], strict=True):
+        optimizer.load_state_dict(own if isinstance(optimizer, SparseOptimizer) else copied(own))
+    if setup.train_metrics is not None:
+        setup.train_metrics.load_state_dict(copied(saved["train_metrics"]))
+    for name, hook in _named_hooks(setup):
+        defaults = hook.state_dict()
+        if name in saved["hooks"]:
+            hook.load_state_dict(defaults | copied(saved["hooks"][name]))
+        elif defaults:
+            warnings.warn(f"The checkpoint has no hook {name}, so it starts afresh.", stacklevel=1)
+    used = None if position.epoch_done else position.batches
+    feed.resume(copied(saved["batches"]), position.epoch, used)
+    random_state.restore(copied(saved["random"]))
+
+
+def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """A lazy module's parameter has no shape yet, and gets `...`, which matches any."""
+    return {
+        f"the model's {name!r}": ... if is_lazy(value) else f"{list(value.shape)} {value.dtype}"
+        for name, value in weights.items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def _check(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    for key in {**own, **saved}:
+        now, then = own.get(key, "absent"), saved.get(key, "absent")
+        if now is not ... and now != then:
+            raise UserError(
+                f"Cannot resume: {key} was {then}, and is now {now}. Restore that, or start a new "
+                "run in another folder."
+            )

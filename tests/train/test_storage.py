@@ -1,0 +1,40 @@
+import json
+import math
+from collections import Counter, deque
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from recloom.train.storage import tensor_file, tree
+
+
+def test_values_come_back_as_they_were():
+    plain = {
+        1: [None, True, 2**70, math.inf, 'é"\n', b"\xff", ["tensor", "x"]],
+        "1": ({1, 2}, frozenset("a"), Counter({3: 4}), deque([1], 5), Path("a/b"), np.float32(0.1)),
+        (0, "a"): {},
+    }
+    arrays = {1: torch.ones(2), "1": np.arange(3, dtype=np.uint32), "s": torch.eye(2).to_sparse()}
+    tensors = {}
+    text = json.dumps(tree.encode([plain, arrays], tensors))
+    decoded = tree.decode(json.loads(text), tensors)
+    assert repr(decoded[0]) == repr(plain)
+    torch.testing.assert_close(decoded[1], arrays, rtol=0, atol=0)
+
+
+def test_any_tensor_is_written_as_safetensors_would(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_file, "_BLOCK_BYTES", 16)
+    grid = torch.randn(5, 7)
+    tensors = {str(dtype): grid.abs().to(dtype) for dtype in tensor_file._DTYPES}
+    tensors |= {
+        "transposed": grid.T,
+        "scalar": grid[1, 1],
+        "strided": grid[:1, 0],
+        "empty": grid[:0],
+    }
+    tensors |= {"expanded": grid[0, 0].expand(9), 'é"': torch.nn.Parameter(grid)}
+    tensor_file.write(tmp_path / "t", tensors, {"note": "x"})
+    for read in (load_file(tmp_path / "t"), tensor_file.read(tmp_path / "t")[0]):
+        torch.testing.assert_close(read, tensors, rtol=0, atol=0)
