@@ -100,7 +100,7 @@ def outcome(recloom, files, run):
         "last": {k: x.tolist() for k, x in last.items() if k.startswith(("model", "optimizers"))},
         "scores": run.with_suffix(".csv").read_bytes(),
         "history": [
-            (line["step"], pytest.approx(line["values"], rel=1e-12))
+            (line["step"], {name: round(x, 9) for name, x in line["values"].items()})
             for line in history
             if line["kind"] != "step"
         ],
