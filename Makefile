@@ -38,4 +38,5 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.metrics
 	$(BIN)/python -m benchmarks.loop
+	$(BIN)/python -m benchmarks.profiler
 	$(if $(DATA),$(BIN)/python -m benchmarks.quality "$(DATA)")

@@ -35,19 +35,17 @@ def test_configs(page):
         assert Config.model_validate(tomllib.loads(block)) != Config()
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "docs" / "commands.md"], ids=["readme", "commands"]
-)
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/profiling.md"])
 def test_commands(page, recloom, log, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pyarrow.csv.write_csv(log[:600], "clicks.csv")
     pyarrow.csv.write_csv(log[600:700], "new_clicks.csv")
-    for line in re.findall(r"^recloom (.*)", "".join(blocks(page, "sh")), re.M):
+    for line in re.findall(r"^recloom (.*)", "".join(blocks(ROOT / page, "sh")), re.M):
         command, _, target = line.partition(" > ")
         output = recloom(*shlex.split(command)).out
         if target:
             Path(target).write_text(output, "utf-8")
-    assert list(tmp_path.glob("scores.*"))
+    assert list(tmp_path.rglob("report.html"))
 
 
 def test_links_lead_somewhere():

@@ -40,6 +40,8 @@ JOB += [
 ]
 JOB += ["--set", "training.average_decay=0.9", "--set", "metrics.train_window=500"]
 
+TIMED = ("rows_per_second", "data_wait")
+
 # The real command, which waits to be killed at the place that its first two arguments name.
 WAITING = """
 import itertools, os, sys, time, zlib
@@ -100,7 +102,10 @@ def outcome(recloom, files, run):
         "last": {k: x.tolist() for k, x in last.items() if k.startswith(("model", "optimizers"))},
         "scores": run.with_suffix(".csv").read_bytes(),
         "history": [
-            (line["step"], {name: round(x, 9) for name, x in line["values"].items()})
+            (
+                line["step"],
+                {name: round(x, 9) for name, x in line["values"].items() if name not in TIMED},
+            )
             for line in history
             if line["kind"] != "step"
         ],
@@ -169,6 +174,8 @@ def test_a_second_writer_is_refused_and_a_second_ctrl_c_stops_at_once(recloom, s
         ("--set columns.price=ignored", "columns.price was 'number' and is now 'ignored'. Rest"),
         ("--label click", "data.labels was"),
         ("--batch-size 32", "training.batch_size was 64"),
+        ("--set run.predictions=true", "run.predictions was False"),
+        ("--init-from {files}/whole", "training.init_from was ''"),
         ("--epochs 2", "has reached epoch 3"),
         ("{files}/test.csv", "test.csv is not the same data as .*train.csv"),
         ("--valid {files}/test.csv", r"validation files were \[\]"),
@@ -195,7 +202,8 @@ def test_damage_is_a_warning_or_an_error(recloom, files, whole, finished):
     checkpoints_in(finished / "checkpoints")[-1].write_bytes(b"")
     assert "Warning: A checkpoint is damaged" in recloom("train", "--resume", "--out", finished).err
     assert outcome(recloom, files, finished)["last"] == whole["last"]
-    shutil.rmtree(finished / "checkpoints")
+    for path in checkpoints_in(finished / "checkpoints"):
+        path.unlink()
     assert "--init-from" in recloom("train", "--resume", "--out", finished, code=2).err
     (finished / "model.safetensors").write_bytes(whole["best"][:-1] + b"!")
     assert "checksum" in recloom("evaluate", finished, files / "test.csv", code=2).err
@@ -208,12 +216,15 @@ def test_resume_never_takes_over_another_folder(recloom, files, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["config.toml"]
 
 
-def test_the_time_limit_leaves_a_model_and_a_way_on(recloom, files, tmp_path):
-    result = recloom(
-        "train", files / "train.csv", *JOB, "--set=run.minutes=1e-9", "--out", tmp_path
-    )
+def test_the_time_limit_leaves_a_model_and_no_mark(recloom, files, whole, tmp_path):
+    run, limit = tmp_path / "run", "--set=run.minutes=1e-9"
+    result = recloom("train", files / "train.csv", *JOB, limit, "--out", run)
     assert "Epoch 1, step 1:" in result.err
-    assert "Epoch 1, step 2:" in recloom(*shlex.split(result.err.splitlines()[-1])[1:]).err
+    assert "1,000 rows" in recloom("evaluate", run, files / "test.csv").out
+    again = shlex.split(result.err.splitlines()[-1])[1:]
+    assert "Epoch 1, step 2:" in recloom(*again).err
+    recloom(*again, "--set=run.minutes=0")
+    assert outcome(recloom, files, run) == whole
 
 
 def test_the_next_day_starts_from_the_model_and_learns_new_ids(recloom, files, run, log, tmp_path):
@@ -263,6 +274,7 @@ class StopAt(Hook):
         ('"own_hooks:StopAt"', 0, "Epoch 1, step 2:"),
         ('{path = "own_hooks.StopAt", args = {step = 5}}', 0, "Epoch 1, step 5:"),
         ('{path = "own_hooks:StopAt", args = {stop = 5}}', 2, "unexpected keyword argument 'stop'"),
+        ('{path = "recloom.train:TimeLimit", args = {seconds = 0}}', 2, "refuses its args"),
         ('"own_hook:StopAt"', 2, "cannot be imported"),
         ('"os:getcwd"', 2, "must name a subclass"),
         ('"hooks/a.py"', 2, "not an import path"),

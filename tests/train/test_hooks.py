@@ -85,7 +85,7 @@ def test_a_time_limit_pauses_the_run(tmp_path, monkeypatch):
     tick = on(backward=lambda run: now.append(now.pop() + 1))
     for steps in (3, 6):
         run = fit([tick, train.TimeLimit(3), Checkpoint(tmp_path)], epochs=9, resume=True)
-        assert (run.step, run.phase) == (steps, "valid")
+        assert (run.step, run.phase) == (steps, "train")
 
 
 def test_validation_and_the_best_file_see_the_average_and_training_does_not(tmp_path):
@@ -144,8 +144,16 @@ def test_predictions_are_of_the_best_whole_validation(tmp_path, name, read):
         assert (run.epoch, run.phase) != (4, "valid")
 
     with pytest.raises(AssertionError):
-        fit([train.Predictions(tmp_path / name), on(step=fail)], scripted([3.0, 2, 5, 1]), epochs=4)
+        fit(
+            [
+                train.Predictions(tmp_path / name, ids=lambda x: {"id": ["a"] * len(x)}),
+                on(step=fail),
+            ],
+            scripted([3.0, 2, 5, 1]),
+            epochs=4,
+        )
     table = read(tmp_path / name).to_pydict()
+    assert table.pop("id") == ["a"] * 3
     assert table == {"output_0": [2, 0, 2], "output_1": [0, 2, 2], "target": [1, 0, 1]}
     assert [path.name for path in tmp_path.iterdir()] == [name]
 

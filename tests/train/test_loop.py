@@ -201,11 +201,19 @@ def test_schedules(schedule, values):
 
 
 def test_each_optimizer_can_have_its_own_schedule():
-    trainer, train, _ = ranking_job([], schedule=[None, schedules.linear()])
-    dense, sparse = trainer.fit(train, epochs=2).optimizers
-    assert (dense.param_groups[0]["lr"], sparse.param_groups[0]["lr"]) == pytest.approx(
-        (0.05, 0.01)
-    )
+    rates = []
+    watch = on(step=lambda run: rates.append([o.param_groups[0]["lr"] for o in run.optimizers]))
+    trainer, train, _ = ranking_job([watch], schedule=[None, schedules.linear()])
+    run = trainer.fit(train, epochs=2)
+    assert rates[-1] == pytest.approx([0.05, 0.01])
+    assert run.optimizers[1].param_groups[0]["lr"] == 0.1  # ready for another fit
+
+
+def test_a_frozen_layer_stays_in_eval_mode_and_others_train():
+    model = nn.Sequential(nn.BatchNorm1d(2), nn.BatchNorm1d(2), nn.Linear(2, 1)).eval()
+    model[0].requires_grad_(False)
+    fit(model=model, train=BATCHES[:1])
+    assert [bool(layer.running_mean.any()) for layer in model[:2]] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import errno
 import json
+import multiprocessing.connection
 import resource
 import shutil
 import signal
@@ -67,7 +68,7 @@ def whole_job(path, more=(), seed=0, every=2, epochs=2, **options):
     log, average = Log(), train.WeightAverage(0.8)
     hooks = [
         Checkpoint(path / "checkpoints", every=every),
-        train.PreciseBatchNorm([clicks()[:]]),
+        train.PreciseBatchNorm(seeded_loader(), 2),
         average,
         *more,
         log,
@@ -94,17 +95,24 @@ def seeded_loader():
     return DataLoader(clicks(), 4, shuffle=True, generator=torch.Generator().manual_seed(7))
 
 
+def stateful_loader():
+    loaders = pytest.importorskip("torchdata.stateful_dataloader")
+    return loaders.StatefulDataLoader(clicks(), 4, shuffle=True)
+
+
 SETUPS = {
     "plain": {},
     "accumulating": {"accumulate": 2, "clip_norm": 0.1, "schedule": schedules.cosine(), "every": 1},
     "validating often": {"validate_every": 3, "loader": seeded_loader},
     "validating at an epoch's last step": {"validate_every": 5, "loader": Counting, "every": 1},
+    "torchdata": {"loader": stateful_loader, "accumulate": 3, "every": 1},
     "set_epoch": {
         "loader": lambda: DataLoader(clicks(), 4, sampler=DistributedSampler(clicks(), 1, 0))
     },
 }
 
 
+@pytest.mark.filterwarnings("ignore:.set_vital")
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("ending", ["crash", "signal"])
 def test_a_run_that_ends_at_any_event_resumes_to_the_same_result(tmp_path, setup, ending):
@@ -120,6 +128,47 @@ def test_a_run_that_ends_at_any_event_resumes_to_the_same_result(tmp_path, setup
         # With another seed, only the checkpoint can bring the same result.
         assert whole_job(path, seed=int(saved), **options) == expected, event
     assert whole_job(path, seed=2, **options) == expected  # it has finished, so nothing happens
+
+
+def test_a_pause_at_any_step_leaves_no_mark(tmp_path):
+    pause = on(step=lambda run: run.phase == "valid" or run.stop(resumable=True))
+    for number in range(9):
+        assert whole_job(tmp_path, [pause], seed=number, validate_every=4)["files"]
+    expected = whole_job(tmp_path / "whole", validate_every=4)
+    assert whole_job(tmp_path, seed=1, validate_every=4) == expected
+
+
+def test_a_mistake_in_the_first_validation_loses_no_training(tmp_path):
+    with pytest.raises(ValueError, match="'auc'"):
+        fit([EarlyStopping("auc"), Checkpoint(tmp_path)])
+    log = Log()
+    with pytest.warns(UserWarning, match="starts afresh"):
+        fit([EarlyStopping(), log, Checkpoint(tmp_path)], resume=True)
+    assert log.state.events[0][:4] == ("phase_start", 1, "valid", 2)
+
+
+@pytest.mark.parametrize("event", [3, 4])  # within a step, and as the next batch is fetched
+def test_a_signal_that_also_ends_the_loaders_workers(tmp_path, event):
+    class Failing(DataLoader):
+        def __iter__(self):
+            for number, batch in enumerate(super().__iter__()):
+                if number == 2 and event == 4 and not ended:
+                    end_the_job()
+                    raise RuntimeError("A worker exited unexpectedly.")
+                yield batch
+
+    def end_the_job():
+        ended.append(signal.raise_signal(signal.SIGTERM))
+        for worker in set(multiprocessing.active_children()) - others:
+            worker.kill()
+            multiprocessing.connection.wait([worker.sentinel], 30)
+
+    ended, others = [], set(multiprocessing.active_children())
+    options = {"loader": lambda: Failing(clicks(), 4, shuffle=True, num_workers=1), "every": None}
+    with pytest.raises(Interrupted) as error:
+        whole_job(tmp_path, [after(3, end_the_job)] if event == 3 else [], **options)
+    assert error.value.saved
+    assert whole_job(tmp_path, seed=1, **options) == whole_job(tmp_path / "whole", **options)
 
 
 def test_a_loader_with_workers(tmp_path):
@@ -196,6 +245,7 @@ def test_state_that_cannot_be_saved_fails_at_the_start(tmp_path):
         ({"model": nn.Linear(2, 1, bias=False)}, "'bias' was .* is now absent"),
         ({"train": BATCHES * 2}, "number of batches in an epoch was 2, and is now 4"),
         ({"accumulate": 2}, "accumulate was 1"),
+        ({"schedule": schedules.linear()}, "have a schedule was"),
         ({"resume": False}, "holds an earlier run"),
     ],
 )

@@ -13,7 +13,7 @@ def main() -> None:
     from recloom.cli.commands import app
 
     # A scheduler's SIGTERM then cleans up as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -25,6 +25,10 @@ def main() -> None:
         _fail(f"{where}{error.strerror or error}")
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise KeyboardInterrupt(signal.Signals(number))
 
 
 def _show_warning(message: Warning | str, *details: object, **more: object) -> None:

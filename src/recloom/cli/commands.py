@@ -123,6 +123,9 @@ def train(
     init_from: Annotated[
         str | None, Option(metavar="RUN", help="Start from this run's weights and vocabularies.")
     ] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Trace 20 steps, for `recloom trace` and the report.")
+    ] = False,
 ) -> None:
     """Train a model, and keep the best one in a new folder."""
     from recloom.cli.training import run_training
@@ -140,6 +143,7 @@ def train(
         "training.seed": seed,
         "training.init_from": init_from,
         "run.checkpoint_every": checkpoint_every,
+        "run.profile": profile or None,
     }
     check_run_folder(out, resume)
     run_training(job_config(out, resume, config, assignments or (), flags), out, resume)
@@ -191,3 +195,31 @@ def predict(
         rows = scorer.predict(data, out, keep or [])
     output.show_unfamiliar(scorer.unfamiliar())
     output.note(f"Wrote {rows:,} rows to {out}.")
+
+
+@app.command()
+def report(run: RunFolder) -> None:
+    """Write RUN/report.html, also for a run that has not finished."""
+    from recloom.job.report.page import write_report
+
+    print(write_report(run))
+
+
+@app.command()
+def trace(
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Kineto traces, folders of them, or a RUN.")
+    ],
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Say where the time went in a profiler's traces."""
+    from recloom.cli import output, trace_output
+    from recloom.job.run_files import traces_of
+    from recloom.profiler import summarize
+
+    with output.working("Reading"):
+        summary = summarize(map(traces_of, files))
+    if as_json:
+        print(json.dumps(summary))
+    else:
+        trace_output.show_trace(summary)

@@ -8,35 +8,35 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Table
 
+from recloom.job.run_files import METRIC_TITLES
+
 if TYPE_CHECKING:
     from recloom.data.preparation import Prepared
     from recloom.job.inputs import Inputs
 
-_METRIC_TITLES = {"auc": "AUC", "logloss": "Log loss", "ne": "NE", "calibration": "Calibration"}
 
-
-def _console(*, stderr: bool) -> Console:
+def console(*, stderr: bool) -> Console:
     # Column names are the user's text, never markup.
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 10_000
-    return console
+    terminal = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not terminal.is_terminal:
+        terminal.width = 10_000
+    return terminal
 
 
-def _printable(name: str) -> str:
+def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
 def note(text: str) -> None:
-    _console(stderr=True).print(text, soft_wrap=True)
+    console(stderr=True).print(text, soft_wrap=True)
 
 
 @contextmanager
 def working(text: str) -> Iterator[Callable[[], None]]:
     """Show a spinner on a terminal, until the block ends or calls what it is given."""
-    console = _console(stderr=True)
-    if console.is_terminal:
-        with console.status(text) as status:
+    terminal = console(stderr=True)
+    if terminal.is_terminal:
+        with terminal.status(text) as status:
             yield status.stop
     else:
         yield lambda: None
@@ -45,10 +45,10 @@ def working(text: str) -> Iterator[Callable[[], None]]:
 def show_columns(inputs: "Inputs") -> None:
     table = Table("Column", "Role", "Why", box=None, pad_edge=False)
     for label in inputs.config.data.labels:
-        table.add_row(_printable(label), "label", "")
+        table.add_row(printable(label), "label", "")
     for name, guess in inputs.guesses.items():
-        table.add_row(_printable(name), guess.column.role, guess.reason)
-    _console(stderr=True).print(table)
+        table.add_row(printable(name), guess.column.role, guess.reason)
+    console(stderr=True).print(table)
     note("To change a role: --set columns.NAME=id (or number, list, ignored)\n")
 
 
@@ -74,16 +74,16 @@ def show_unfamiliar(shares: Mapping[str, float]) -> None:
 def show_metrics(labels: Sequence[str], metrics: Mapping[str, float]) -> None:
     """A row for each label. Further metrics go below, where any number of them fits."""
     table = Table("Label", box=None, pad_edge=False)
-    for title in _METRIC_TITLES.values():
+    for title in METRIC_TITLES.values():
         table.add_column(title, justify="right")
     rest = {key: value for key, value in metrics.items() if key not in ("rows", "loss")}
     for label in labels:
-        values = (rest.pop(f"{label}/{metric}") for metric in _METRIC_TITLES)
-        table.add_row(_printable(label), *map(_number, values))
-    console = _console(stderr=False)
-    console.print(table)
+        values = (rest.pop(f"{label}/{metric}") for metric in METRIC_TITLES)
+        table.add_row(printable(label), *map(_number, values))
+    terminal = console(stderr=False)
+    terminal.print(table)
     for key, value in rest.items():
-        console.print(f"{_printable(key)}: {_number(value)}", soft_wrap=True)
+        terminal.print(f"{printable(key)}: {_number(value)}", soft_wrap=True)
 
 
 def _number(value: float) -> str:

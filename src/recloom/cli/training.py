@@ -8,7 +8,7 @@ from pathlib import Path
 from recloom.cli import output
 from recloom.job.config import Config
 from recloom.job.inputs import open_inputs
-from recloom.job.run_files import MANIFEST
+from recloom.job.run_files import MANIFEST, REPORT
 
 
 def run_training(config: Config, out: Path, resume: bool) -> None:
@@ -36,9 +36,11 @@ def run_training(config: Config, out: Path, resume: bool) -> None:
                 output.note(f"Interrupted{' ' if saved else '. '}{where}:\n  {again}")
             else:
                 output.note("Interrupted before the first checkpoint.")
-            sys.exit(128 + (error.signal if isinstance(error, Interrupted) else signal.SIGINT))
+            causes = [error.signal] if isinstance(error, Interrupted) else error.args
+            sys.exit(128 + (signal.SIGTERM if signal.SIGTERM in causes else signal.SIGINT))
     print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
     output.show_metrics(config.data.labels, outcome.metrics)
-    print(f"The model is in {out}. Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
+    print(f"The model is in {out}, with a report in {out / REPORT}.")
+    print(f"Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
     if outcome.out_of_time:
         output.note(f"Stopped at the time limit, run.minutes. To go on:\n  {again}")

@@ -7,6 +7,7 @@ import numpy as np
 from recloom.data.encoder import Encoder
 from recloom.data.rows import Batch, Rows
 from recloom.data.sampling import shuffled
+from recloom.profiler import annotate
 
 _ROWS_PER_SHUFFLE = 1 << 16  # enough to make the cost of each NumPy call negligible
 
@@ -34,8 +35,11 @@ class Loader:
                 order = shuffled(order, count, (self._seed, self._passes))
             for first in range(0, len(order), size):
                 self._given += 1
-                rows = self._rows.take(order[first : first + size])
-                yield rows.batch(self._keys, self._offset_dtype)
+                with annotate(
+                    "recloom.load_batch", rows=len(chosen := order[first : first + size])
+                ):
+                    batch = self._rows.take(chosen).batch(self._keys, self._offset_dtype)
+                yield batch
         self._passes, self._given = self._passes + 1, 0
 
     def state_dict(self) -> dict[str, int]:

@@ -8,6 +8,7 @@ from recloom._uncompiled import uncompiled
 from recloom.embedding.inputs import plain
 from recloom.embedding.kernels.interface import Gradient, Kernels, Lookups, Tables
 from recloom.embedding.pending import PendingGradients, seal
+from recloom.profiler import annotate
 
 # Stands in the graph for all trainable tables, which get no `.grad`, so that backward reaches
 # them through one edge.
@@ -56,7 +57,8 @@ class Lookup(torch.autograd.Function):
         # torch.autograd.grad(loss, per_sample_weights) must leave the tables' gradients alone.
         if call.trainable and torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
             _keep(call, gradient)
-        return None, call.kernels.weights_gradient(gradient, call.tables), None
+        with annotate("recloom.embedding_weights_gradient", lookups=call.lookups.rows.numel()):
+            return None, call.kernels.weights_gradient(gradient, call.tables), None
 
 
 def _versions(tables: Tables) -> list[tuple[int, int]]:

@@ -14,6 +14,7 @@ from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.layout import Features, Layout
 from recloom.embedding.table import Table
 from recloom.errors import suggest
+from recloom.profiler import annotate
 
 BadIds = Literal["raise", "skip"]
 
@@ -168,17 +169,19 @@ class Operator(nn.Module):
         weights: torch.Tensor | None,
         batch_sizes: Sequence[int] | None,
     ) -> tuple[torch.Tensor, Layout]:
-        tables = self._checked_tables()
-        device = tables.weights[0].device
-        kernels = select(self.kernels, device)
-        lookups = inputs.check_call(
-            kernels, self._features, device, indices, offsets, weights, batch_sizes
-        )
-        if lookups.skipped:
-            if self.bad_ids != "skip":
-                raise inputs.bad_id_error(lookups, indices)
-            self.skipped_ids += lookups.skipped
-        output = self._look_up(kernels, lookups, tables, weights)
+        with annotate("recloom.embedding_lookup") as span:
+            tables = self._checked_tables()
+            device = tables.weights[0].device
+            kernels = select(self.kernels, device)
+            lookups = inputs.check_call(
+                kernels, self._features, device, indices, offsets, weights, batch_sizes
+            )
+            span.args["lookups"] = lookups.rows.numel()
+            if lookups.skipped:
+                if self.bad_ids != "skip":
+                    raise inputs.bad_id_error(lookups, indices)
+                self.skipped_ids += lookups.skipped
+            output = self._look_up(kernels, lookups, tables, weights)
         if self._output_dtype != torch.float32:
             output = output.to(self._output_dtype)
         return output, lookups.layout

@@ -124,6 +124,10 @@ class RunSettings(Section):
     """Write the best validation's scores to RUN/predictions.parquet."""
     summary: bool = False
     """Print the model's parameters, table memory and FLOPs."""
+    profile: bool = False
+    """Write a trace to RUN/traces, from the eleventh step."""
+    profile_steps: Count = 20
+    """How many steps it covers."""
     hooks: list[HookSettings] = Field(default=[])
     """Your own, as "module:Class" or { path = "module:Class", args = { x = 1 } }."""
 

@@ -13,8 +13,10 @@ from recloom.job.run_files import CONFIG, MANIFEST, damaged_error, read_manifest
 # Each stands for itself and for all the keys under it.
 _FREE_ON_RESUME = (
     *("data.train", "data.valid"),  # the files may move; their contents are compared
-    *("training.epochs", "training.patience", "training.init_from", "metrics.mode", "run"),
+    *("training.epochs", "training.patience", "metrics.mode", "run"),
 )
+# Turned on later, it could not describe a best model from before.
+_FIXED_ALL_THE_SAME = ("run.predictions",)
 _FIXED_BY_WEIGHTS = ("data.labels", "data.bins", "columns", "model")
 _NOT_IN_WEIGHTS = ("model.dropout", "model.init_scale")
 _READING = ("separator", "decimal", "words")
@@ -60,7 +62,11 @@ def check_resumable(folder: Path, config: Config, data: Mapping[str, list[str]])
             if digest != old_digest:
                 how = "has changed" if file == old else f"is not the same data as {old}"
                 raise UserError(f"Cannot resume {folder}: the {title} file {file} {how}. {fix}")
-    changes = [text for key, text in _changes(stored, config) if not _under(key, _FREE_ON_RESUME)]
+    changes = [
+        text
+        for key, text in _changes(stored, config)
+        if not _under(key, _FREE_ON_RESUME) or _under(key, _FIXED_ALL_THE_SAME)
+    ]
     if changes:
         raise UserError(f"Cannot resume {folder}: {'; '.join(changes)}. {fix}")
 

@@ -3,13 +3,24 @@
 import importlib
 import inspect
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from recloom import train
 from recloom.errors import UserError
 from recloom.job.config import Config, HookSettings
-from recloom.job.run_files import CHECKPOINTS, HISTORY, PREDICTIONS, TENSORBOARD, WEIGHTS
+from recloom.job.report.facts import BestCurves
+from recloom.job.run_files import (
+    BEST,
+    CHECKPOINTS,
+    HISTORY,
+    PREDICTIONS,
+    TENSORBOARD,
+    TRACES,
+    WEIGHTS,
+)
 from recloom.train import Hook
+from recloom.train.hooks.profile import REQUEST, USUAL_STEPS
 
 
 class JobHooks:
@@ -19,6 +30,7 @@ class JobHooks:
         training, run = config.training, config.run
         self.best = train.BestWeights(folder / WEIGHTS)
         self.time_limit = train.TimeLimit(60 * run.minutes) if run.minutes else None
+        profiled = replace(USUAL_STEPS, active=run.profile_steps) if run.profile else None
         hooks = [
             train.ProgressBar(),
             train.ModelSummary() if run.summary else None,
@@ -32,7 +44,9 @@ class JobHooks:
             train.WeightAverage(training.average_decay) if training.average_decay else None,
             train.EarlyStopping(patience=training.patience),
             self.best,
+            BestCurves(folder / BEST),
             self.time_limit,
+            train.Profile(folder / TRACES, profiled, request=folder / REQUEST),
             *map(_users_hook, run.hooks),
             train.Checkpoint(
                 folder / CHECKPOINTS, every=run.checkpoint_every or None, keep=run.keep_checkpoints
@@ -70,4 +84,7 @@ def _users_hook(settings: HookSettings) -> Hook:
         raise UserError(
             f"{where}: {error}. Give its arguments as args = {{ name = value }}."
         ) from None
-    return kind(**settings.args)
+    try:
+        return kind(**settings.args)
+    except ValueError as error:
+        raise UserError(f"{where} refuses its args: {error}") from None

@@ -4,9 +4,9 @@ import torch
 
 from recloom.errors import UserError
 from recloom.job.config import Config
+from recloom.job.run_files import METRIC_TITLES
 from recloom.metrics import MetricSet, Task
 
-ALWAYS = ("auc", "logloss", "ne", "calibration")
 EXACT_ROWS = 4_000_000
 
 
@@ -15,14 +15,17 @@ def build_metrics(config: Config) -> MetricSet:
     settings, tasks = config.metrics, [Task(label) for label in config.data.labels]
     for name in settings.extra:
         _check(name)
-    names = dict.fromkeys([*ALWAYS, *settings.extra])
+    names = dict.fromkeys([*METRIC_TITLES, *settings.extra])
     return MetricSet(tasks, names, mode=settings.mode, warmup=0, bins=EXACT_ROWS)
 
 
 def build_train_metrics(config: Config) -> MetricSet | None:
     if not (window := config.metrics.train_window):
         return None
-    tasks, names = map(Task, config.data.labels), dict.fromkeys([*ALWAYS, *config.metrics.extra])
+    tasks, names = (
+        map(Task, config.data.labels),
+        dict.fromkeys([*METRIC_TITLES, *config.metrics.extra]),
+    )
     return MetricSet(
         tasks, names, mode=config.metrics.mode, window=window, lifetime=False, warmup=1
     )

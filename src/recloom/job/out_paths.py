@@ -22,7 +22,9 @@ def check_run_folder(folder: Path, resume: bool = False) -> None:
         raise UserError(
             f"{folder} already exists. Pass --resume to go on with it, or choose another --out."
         )
-    if WEIGHTS in names and not names >= {CHECKPOINTS, MANIFEST}:
+    if WEIGHTS in names and not (
+        MANIFEST in names and any(folder.glob(f"{CHECKPOINTS}/step-*.safetensors"))
+    ):
         raise UserError(
             f"{folder} has a model but has lost its {CHECKPOINTS} or {MANIFEST}, so it cannot be "
             "resumed. To train that model further, start a new run with --init-from."

@@ -10,7 +10,9 @@ FORMAT = 1
 MANIFEST, CONFIG, WEIGHTS = "run.json", "config.toml", "model.safetensors"
 CACHE, CHECKPOINTS = "cache", "checkpoints"
 HISTORY, PREDICTIONS, TENSORBOARD = "history.jsonl", "predictions.parquet", "tensorboard"
-_FIELDS = {"columns": list, "headerless": bool, "data": dict}
+BEST, REPORT, TRACES = "best.json", "report.html", "traces"
+METRIC_TITLES = {"auc": "AUC", "logloss": "Log loss", "ne": "NE", "calibration": "Calibration"}
+_FIELDS = {"columns": list, "headerless": bool, "data": dict, "facts": dict}
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -28,6 +30,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if not isinstance(manifest.get(name), kind):
             raise damaged_error(folder, f"{MANIFEST} lacks {name!r}")
     return manifest
+
+
+def traces_of(path: Path) -> Path:
+    """A run folder stands for its traces, and any other path for itself."""
+    if not (path / MANIFEST).is_file():
+        return path
+    if not (path / TRACES).is_dir():
+        raise UserError(f"{path} has no traces. Train with --profile.")
+    return path / TRACES
 
 
 def damaged_error(folder: Path, cause: object) -> UserError:

@@ -13,6 +13,7 @@ import torch
 from recloom import __version__
 from recloom._files import LOCK, claim, remove_partials, write_text
 from recloom.data.encoder import Encoder
+from recloom.data.preparation import Prepared
 from recloom.errors import UserError, suggest
 from recloom.job import run_files
 from recloom.job.config import Config
@@ -21,6 +22,7 @@ from recloom.job.config_writer import config_text
 from recloom.job.inputs import Inputs
 from recloom.job.model import RankingModel, build_model
 from recloom.job.out_paths import check_run_folder
+from recloom.job.report.facts import data_facts
 from recloom.job.run_files import CACHE, CHECKPOINTS, CONFIG, MANIFEST, WEIGHTS, damaged_error
 from recloom.train.storage import tensor_file
 from recloom.train.storage.folder import checkpoints_in
@@ -49,7 +51,8 @@ def writing_to(folder: Path, resume: bool) -> Iterator[Path]:
             yield folder / CACHE
         finally:
             _remove(folder / CACHE)
-            if not (was_a_run or (folder / WEIGHTS).exists() or has_checkpoint(folder)):
+            saved = any((folder / name).exists() for name in (WEIGHTS, run_files.TRACES))
+            if not (was_a_run or saved or has_checkpoint(folder)):
                 for name in (*_BEFORE_TRAINING, *_OUTPUTS, LOCK):
                     _remove(folder / name)
                 if not existed:
@@ -78,18 +81,19 @@ def write_config(folder: Path, config: Config, inputs: Inputs) -> None:
 
 
 def describe_run(
-    folder: Path, inputs: Inputs, config: Config, encoder: Encoder, data: Mapping[str, list[str]]
+    folder: Path, inputs: Inputs, config: Config, data: Prepared, files: Mapping[str, list[str]]
 ) -> None:
     """Write all but the weights. The manifest goes last, and vouches for the rest."""
     write_config(folder, config, inputs)
-    encoder.save(folder)
+    data.encoder.save(folder)
     first = inputs.train[0]
     manifest = {
         "format": run_files.FORMAT,
         "recloom": __version__,
         "columns": first.columns,
         "headerless": first.headerless,
-        "data": data,
+        "data": files,
+        "facts": data_facts(config, data),
     }
     write_text(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
 

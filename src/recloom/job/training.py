@@ -19,6 +19,7 @@ from recloom.job.inputs import Inputs
 from recloom.job.metrics import build_metrics, build_train_metrics
 from recloom.job.model import DIVERGED, SCORING_BATCH, Objective, RankingModel, build_model
 from recloom.job.optimizers import build_optimizers, build_schedules
+from recloom.job.report.page import write_report
 from recloom.job.run_files import MANIFEST
 from recloom.job.warm_start import EarlierRun
 from recloom.train import Hook, Run, Trainer
@@ -59,7 +60,7 @@ def train(
         automatic = np.clip(2 ** (len(data.train) // _STEPS_PER_EPOCH).bit_length(), 32, 4096)
         config = _with_batch_size(config, int(automatic))
         if not described:
-            run_folder.describe_run(folder, inputs, config, encoder, files)
+            run_folder.describe_run(folder, inputs, config, data, files)
 
         settings, model = config.training, _initial_model(config, encoder, data.train, earlier)
         trainer = Trainer(
@@ -84,8 +85,9 @@ def train(
             )
         except FloatingPointError:
             raise UserError(DIVERGED) from None
+        write_report(folder)
     best, limit = hooks.best.state, hooks.time_limit
-    if not best.epoch:
+    if not best.epoch:  # it was lost, and the resumed run had no validation left to replace it
         raise UserError(f"{folder} has no validated model. Resume it with more --epochs.")
     return Outcome(run.epoch, best.epoch, best.metrics, limit is not None and limit.reached)
 

@@ -14,6 +14,7 @@ from recloom.metrics.formulas.catalog import THROUGHPUT
 from recloom.metrics.plan import Mode, Pass, Plan
 from recloom.metrics.ranks import Ranks
 from recloom.metrics.state import Settings, State
+from recloom.profiler import annotate
 
 _MAPPING = (dict, Mapping)  # the first is much quicker to test for
 
@@ -102,12 +103,13 @@ class MetricSet:
             segments: Likewise, each row's segment, from 0, for segmented_ne.
         """
         self._check_names(predictions, labels, (weights, groups, segments))
-        batches = {}
-        for name, values in predictions.items():
-            number = self._numbers[name]
-            plan = self._plans[number]
-            batches[number] = batch.read(plan, values, labels[name], weights, segments, groups)
-        self._state.add(batches)
+        with annotate("recloom.metrics_update"):
+            batches = {}
+            for name, values in predictions.items():
+                number = self._numbers[name]
+                plan = self._plans[number]
+                batches[number] = batch.read(plan, values, labels[name], weights, segments, groups)
+            self._state.add(batches)
 
     def _check_names(self, predictions: PerTask, labels: PerTask, others: Iterable[object]) -> None:
         if not isinstance(predictions, _MAPPING) or not isinstance(labels, _MAPPING):
@@ -124,6 +126,7 @@ class MetricSet:
             raise ValueError(f"Task {name!r} needs both predictions and labels.")
 
     @uncompiled
+    @annotate("recloom.metrics_compute")
     def compute(self, *, local: bool = False) -> dict[str, float]:
         """Each `"<task>/<metric>"` and `"<task>/window_<metric>"`. An undefined value is NaN.
 

@@ -11,6 +11,7 @@ from recloom.train.hooks.model_summary import ModelSummary
 from recloom.train.hooks.non_finite_guard import NonFiniteGuard
 from recloom.train.hooks.precise_batch_norm import PreciseBatchNorm
 from recloom.train.hooks.predictions import Predictions
+from recloom.train.hooks.profile import Profile
 from recloom.train.hooks.progress_bar import ProgressBar
 from recloom.train.hooks.tensorboard import TensorBoard
 from recloom.train.hooks.time_limit import TimeLimit
@@ -32,6 +33,7 @@ __all__ = [
     "NonFiniteGuard",
     "PreciseBatchNorm",
     "Predictions",
+    "Profile",
     "ProgressBar",
     "Run",
     "StepResult",

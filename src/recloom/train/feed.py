@@ -1,13 +1,16 @@
 """Drawing batches from any iterable, and finding the place again after a restart."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from time import perf_counter
 from typing import Any
 
 import torch
 
+from recloom.errors import UserError
+from recloom.profiler import annotate
 from recloom.train import random_state
+from recloom.train.storage.tree import copied
 
 Fetched = tuple[Any, float]  # a batch, and the seconds that it took to come
 
@@ -25,55 +28,83 @@ class Feed:
         self._iterator: Iterator[Any] = iter(())
         self._at_start: dict[str, Any] | None = None
         self.count = _length(batches)
+        self._given = 0  # in this pass
+        # A loader need not restore a finished pass exactly, so one is saved as just short of that.
+        self._after_last: Any = None
+        self._ended = False
+        self.failed_in_place = False  # it raised an error, and no batch was lost by that
 
-    def __iter__(self) -> Iterator[Fetched]:
-        """One pass that no checkpoint follows, as for validation."""
-        self._iterator = iter(self._batches)
-        while group := self.take(1):
-            yield group[0]
+    def __iter__(self) -> Generator[Fetched, None, None]:
+        """One pass that no checkpoint follows, as for validation. Each draws the same numbers."""
+        states = self._own_randomness()
+        try:
+            self._iterator = iter(self._batches)
+            while group := self._fetch():
+                yield group[0]
+        finally:
+            self._set_own_randomness(states)
 
     def start(self, epoch: int) -> None:
         self._at_start = None if self._stateful else self._randomness()
+        self._given, self._after_last, self._ended = 0, None, False
         self._announce(epoch)
-        self._iterator = iter(self._batches)
+        with annotate("recloom.data_wait"):
+            self._iterator = iter(self._batches)
 
     def take(self, count: int) -> list[Fetched]:
         """Fewer at the end of an epoch."""
-        group, began = [], perf_counter()
-        for batch in itertools.islice(self._iterator, count):
-            group.append((batch, (now := perf_counter()) - began))
-            began = now
+        group: list[Fetched] = []
+        while len(group) < count and not self._ended:
+            self.failed_in_place = not (group and self._stateful)
+            fetched = self._fetch()
+            self.failed_in_place, self._ended = False, not fetched
+            if fetched:
+                group += fetched
+                self._given += 1
+                last = self._stateful and self._given == self.count
+                self._after_last = copied(self._batches.state_dict()) if last else None
         return group
+
+    def _fetch(self) -> list[Fetched]:
+        """One batch, or none at the end."""
+        began = perf_counter()
+        with annotate("recloom.data_wait"):
+            return [
+                (batch, perf_counter() - began) for batch in itertools.islice(self._iterator, 1)
+            ]
 
     def close(self) -> None:
         """Let go of the iterator, and so of a loader's worker processes."""
         self._iterator = iter(())
 
     def state_dict(self) -> dict[str, Any]:
+        state = {"at_start": self._at_start, "now": self._randomness(), "given": self._given}
         if self._stateful:
-            return {"own": self._batches.state_dict()}
-        return {"at_start": self._at_start, "now": self._randomness()}
+            state["own"] = self._after_last or self._batches.state_dict()
+            state["spent"] = self._ended and not self._after_last
+        return state | {"ended": self._ended}
 
     def resume(self, state: Mapping[str, Any], epoch: int, used: int | None) -> None:
         """`used` is how many of the epoch's batches to pass over, or None if it is done."""
         if self._stateful != ("own" in state):
-            raise ValueError(
-                "Cannot resume: the training batches are of another kind than when they were saved."
-            )
+            raise UserError("Cannot resume: the batches are of another kind. Pass the same ones.")
         if self._stateful:
             self._announce(epoch)
             self._batches.load_state_dict(state["own"])
-            if used is not None:
+            if not state["spent"]:
                 self._iterator = iter(self._batches)
-            return
-        if used is not None:
+                self._after_last = state["own"] if state["given"] == self.count else None
+            if state["ended"]:
+                self._fetch()  # finds nothing, as it did then
+        elif used is not None:
             self._set_randomness(state["at_start"])
             self.start(epoch)
             if (found := sum(1 for _ in itertools.islice(self._iterator, used))) < used:
-                raise ValueError(
+                raise UserError(
                     f"Cannot resume: {used} batches of epoch {epoch} were trained, but it now has "
                     f"only {found}. Pass the same batches."
                 )
+        self._given, self._ended = state["given"], state["ended"]
         self._set_randomness(state["now"])
 
     def _parts(self) -> list[Any]:
@@ -92,16 +123,19 @@ class Feed:
         found = (getattr(part, "generator", None) for part in self._parts())
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
+    def _own_randomness(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators()]
+
+    def _set_own_randomness(self, states: list[torch.Tensor]) -> None:
+        for generator, state in zip(self._generators(), states, strict=False):
+            generator.set_state(state)
+
     def _randomness(self) -> dict[str, Any]:
-        return {
-            "global": random_state.capture(),
-            "own": [g.get_state() for g in self._generators()],
-        }
+        return {"global": random_state.capture(), "own": self._own_randomness()}
 
     def _set_randomness(self, state: Mapping[str, Any]) -> None:
         random_state.restore(state["global"])
-        for generator, saved in zip(self._generators(), state["own"], strict=False):
-            generator.set_state(saved)
+        self._set_own_randomness(state["own"])
 
 
 def _length(batches: Iterable[Any]) -> int | None:

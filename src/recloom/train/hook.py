@@ -47,6 +47,10 @@ class Hook:
             return {f.name: getattr(self.state, f.name) for f in dataclasses.fields(self.state)}
         if isinstance(self.state, dict):
             return dict(self.state)
+        if self.state is not None and not hasattr(self.state, "__dict__"):
+            raise TypeError(
+                f"{type(self).__name__}.state needs named fields. Use a dataclass or a dictionary."
+            )
         return {} if self.state is None else dict(vars(self.state))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -1,16 +1,20 @@
 """The training loop."""
 
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
+from recloom.profiler import annotate
 from recloom.train import gradients, random_state, snapshot
 from recloom.train.feed import Feed, Fetched
 from recloom.train.run import Run
 from recloom.train.setup import Metrics, Setup
 from recloom.train.state import LastBatch, LoopState, Mean, StepResult
+
+_OWN_RATE = "unscheduled_lr"  # in a parameter group, so that checkpoints hold it
 
 
 class Loop:
@@ -30,6 +34,13 @@ class Loop:
     ) -> None:
         self.setup, self.state = setup, LoopState()
         self.train, self.valid = Feed(train), None if valid is None else Feed(valid)
+        # Layers that the user has frozen, such as a pretrained batch norm, stay in eval mode.
+        self._frozen = [
+            module
+            for module in setup.model.modules()
+            if not module.training
+            and {weight.requires_grad for weight in module.parameters(recurse=False)} == {False}
+        ]
         self.run = Run(setup, self.state, self.train, self.valid, epochs, steps)
 
     def go(self) -> None:
@@ -40,8 +51,8 @@ class Loop:
         while True:
             if self.state.position.training:
                 self._train([])
-            elif run.validation_due:
-                self._validate()
+            elif self.valid is not None and run.validation_due:
+                self._validate(self.valid)
             elif run.stopping:
                 break
             else:
@@ -52,6 +63,10 @@ class Loop:
         for feed in (self.train, self.valid):
             if feed is not None:
                 feed.close()
+        for optimizer in self.setup.optimizers:
+            for group in optimizer.param_groups:
+                if _OWN_RATE in group:
+                    group["lr"] = group.pop(_OWN_RATE)
 
     def _call(self, event: str) -> None:
         for hook in self.setup.hooks:
@@ -69,6 +84,8 @@ class Loop:
             return
         self.state.phase, self.state.train_loss, position.training = "train", Mean(), True
         setup.model.train()
+        for module in self._frozen:
+            module.training = False
         self._call("on_phase_start")
         if new_epoch:
             self.train.start(position.epoch)
@@ -99,10 +116,10 @@ class Loop:
             with torch.enable_grad():
                 result = setup.forward(fetched[0])
                 if len(group) == 1:
-                    result.loss.backward()
+                    _backward(result.loss)
                 elif result.rows:
                     expected, rows = expected or result.rows * len(group), rows + result.rows
-                    (result.loss * (result.rows / expected)).backward()
+                    _backward(result.loss * (result.rows / expected))
             self._record(result, fetched, state.train_loss, setup.train_metrics)
             position.batches += 1
             state.accumulating = number < len(group)
@@ -110,12 +127,16 @@ class Loop:
                 if rows != expected:
                     gradients.scale(setup.optimizers, expected / rows)
                 self._call("on_backward")
-                if setup.clip_norm is not None:
-                    gradients.clip(setup.optimizers, setup.clip_norm)
-                for optimizer in setup.optimizers:
-                    optimizer.step()
+                self._update()
                 position.step += 1
             self._call("on_step")
+
+    @annotate("recloom.optimizer")
+    def _update(self) -> None:
+        if self.setup.clip_norm is not None:
+            gradients.clip(self.setup.optimizers, self.setup.clip_norm)
+        for optimizer in self.setup.optimizers:
+            optimizer.step()
 
     def _set_rates(self) -> None:
         for optimizer, schedule in zip(self.setup.optimizers, self.setup.schedules, strict=True):
@@ -124,18 +145,20 @@ class Loop:
                 if not 0 <= factor < math.inf:
                     raise ValueError(f"A schedule gave {factor} at {progress}. Give 0 or more.")
                 for group in optimizer.param_groups:
-                    group["lr"] = group.setdefault("initial_lr", group["lr"]) * factor
+                    group["lr"] = group.setdefault(_OWN_RATE, group["lr"]) * factor
 
-    def _validate(self) -> None:
+    @annotate("recloom.validation")
+    def _validate(self, valid: Feed) -> None:
         setup, state, loss = self.setup, self.state, Mean()
         state.hooks_before_validation = snapshot.hook_states(setup) if setup.saves else None
         state.phase, state.valid_batches = "valid", 0
         setup.model.eval()
         if setup.metrics is not None:
             setup.metrics.reset()
-        with random_state.preserved():  # so that how often it runs cannot change the training
+        # How often it runs must not change the training.
+        with random_state.preserved(), contextlib.closing(iter(valid)) as batches:
             self._call("on_phase_start")
-            for fetched in self.valid or ():
+            for fetched in batches:
                 self._record(self.run.forward(fetched[0]), fetched, loss, setup.metrics)
                 state.valid_batches += 1
                 self._call("on_step")
@@ -152,6 +175,11 @@ class Loop:
         self.state.last_batch = LastBatch(loss, output, target, fetched[0], result.rows, fetched[1])
         if metrics is not None:
             metrics.update(output, target, **(result.metric_inputs or {}))
+
+
+@annotate("recloom.backward")
+def _backward(loss: torch.Tensor) -> None:
+    loss.backward()
 
 
 def _detached(value: Any) -> Any:

@@ -55,6 +55,11 @@ class Run:
         return self._epochs
 
     @property
+    def epoch_done(self) -> bool:
+        """Whether the epoch's batches have run out."""
+        return self._state.position.epoch_done
+
+    @property
     def step(self) -> int:
         """Optimizer steps so far."""
         return self._state.position.step
@@ -102,15 +107,20 @@ class Run:
         position, every = self._state.position, self._setup.validate_every
         if self._valid is None or position.step == position.validated_step:
             return False
-        return self.stopping or (position.step % every == 0 if every else position.epoch_done)
+        # A pause leaves no mark on the run, but a run that has had no validation has no model.
+        first = self._state.paused and not position.validated_step
+        return first or self._finished or (position.step % every == 0 if every else self.epoch_done)
 
     @property
     def stopping(self) -> bool:
         """Whether training is at its end: a hook has asked, or the epochs or steps are done."""
+        return self._state.paused or self._finished
+
+    @property
+    def _finished(self) -> bool:
         position = self._state.position
         return (
             position.stopped
-            or self._state.paused
             or (self._steps is not None and position.step >= self._steps)
             or (position.epoch_done and self._epochs is not None and position.epoch >= self._epochs)
         )
@@ -128,7 +138,8 @@ class Run:
     def stop(self, *, resumable: bool = False) -> None:
         """End training after this step and a last validation. Nothing can undo it.
 
-        A resume finds the run stopped too, unless the stop is `resumable`.
+        A resume finds the run stopped too, unless the stop is `resumable`. Then it goes on as if
+        there had been none, and the last validation is left out unless it would be the first.
         """
         if resumable:
             self._state.paused = True
@@ -140,9 +151,9 @@ class Run:
         with torch.no_grad():
             return self._setup.forward(batch)
 
-    def _claim(self, path: Path) -> None:
-        """Prepare a built-in hook's file. Only a run that was asked to resume may find one."""
-        if path.exists() and not self._state.may_resume:
+    def _claim(self, path: Path, *, early: bool = False) -> None:
+        """Prepare a built-in hook's file, which is `early` if it can precede every checkpoint."""
+        if path.exists() and not (self._state.may_resume if early else self.resumed):
             raise FileExistsError(f"{path} already exists. Choose another path, or remove it.")
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_partials(path.parent, path.name)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from recloom.profiler import annotate
 from recloom.train.hook import Hook
 from recloom.train.schedules import Schedule
 from recloom.train.state import StepResult
@@ -42,6 +43,7 @@ class Setup:
     validate_every: int | None
     saves: bool  # checkpoints
 
+    @annotate("recloom.forward")
     def forward(self, batch: Any) -> StepResult:
         if self.autocast is None:
             result = self.step(self.model, batch)
@@ -57,7 +59,7 @@ class Setup:
             )
         if result.loss.numel() != 1:
             raise ValueError(f"The loss has shape {list(result.loss.shape)}. Return its mean().")
-        return result
+        return result if type(result.rows) is int else result._replace(rows=int(result.rows))
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         parameter = next(self.model.parameters(), None)

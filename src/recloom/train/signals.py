@@ -47,6 +47,9 @@ class SignalTrap:
                 signal.raise_signal(kind)
         elif self.received is None:
             self.received = kind
+            # PyTorch's handler would raise in mid-step, if the signal ends a loader's worker.
+            if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+                self._previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             with contextlib.suppress(OSError):  # print could be in the middle of another print
                 os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
         elif kind == signal.SIGINT:  # schedulers repeat SIGTERM, which must not cut the save short

@@ -11,7 +11,6 @@ from torch.nn.parameter import is_lazy
 
 from recloom.embedding import SparseOptimizer
 from recloom.errors import UserError
-from recloom.train import random_state
 from recloom.train.feed import Feed
 from recloom.train.hook import Hook
 from recloom.train.setup import Setup
@@ -38,6 +37,7 @@ def _description(setup: Setup, feed: Feed) -> dict[str, Any]:
     return {
         "the optimizers": [type(optimizer).__name__ for optimizer in setup.optimizers],
         "the number of batches in an epoch": feed.count,
+        "which optimizers have a schedule": [each is not None for each in setup.schedules],
         "accumulate": setup.accumulate,
         "having train_metrics": setup.train_metrics is not None,
     }
@@ -55,8 +55,7 @@ def take(setup: Setup, state: LoopState, feed: Feed) -> dict[str, Any]:
         "optimizers": [optimizer.state_dict() for optimizer in setup.optimizers],
         "train_metrics": None if setup.train_metrics is None else setup.train_metrics.state_dict(),
         "hooks": state.hooks_before_validation or hook_states(setup),
-        "batches": feed.state_dict(),
-        "random": random_state.capture(),
+        "batches": feed.state_dict(),  # with the random state, which decides them
     }
 
 
@@ -82,7 +81,6 @@ def restore(setup: Setup, state: LoopState, feed: Feed, saved: Mapping[str, Any]
             warnings.warn(f"The checkpoint has no hook {name}, so it starts afresh.", stacklevel=1)
     used = None if position.epoch_done else position.batches
     feed.resume(copied(saved["batches"]), position.epoch, used)
-    random_state.restore(copied(saved["random"]))
 
 
 def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:

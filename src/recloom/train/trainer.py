@@ -131,6 +131,9 @@ class Trainer:
                 except BaseException as failure:  # the other hooks must still get to clean up
                     cause = str(failure) or type(failure).__name__
                     error.add_note(f"{type(hook).__name__}.on_exception also failed: {cause}")
+            for checkpoint in self._checkpoints:
+                if (request := checkpoint._interruption) is not None and request is not error:
+                    raise request from error
             raise
         finally:
             loop.close()

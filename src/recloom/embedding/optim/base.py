@@ -22,6 +22,7 @@ from recloom.embedding.optim.groups import Group, find_tables, make_groups
 from recloom.embedding.optim.norms import NormMeter
 from recloom.embedding.optim.settings import check_settings
 from recloom.embedding.table import Table
+from recloom.profiler import annotate
 
 # PyTorch adds "differentiable" to the defaults of an optimizer that is copied.
 _NOT_FOR_RULES = frozenset({"seed", "stochastic_rounding", "betas", "differentiable"})
@@ -184,9 +185,11 @@ class SparseOptimizer(torch.optim.Optimizer):
                     if any(gradient.values.device != device for gradient in gradients):
                         raise RuntimeError("The tables moved after backward. Call zero_grad().")
                     kernels = select(operator.kernels, device)
+                    lookups = sum(gradient.lookups.rows.numel() for gradient in gradients)
                     for cohort in self._cohorts(operator, tables, waiting):
                         settings = self._settings(cohort.group, cohort.next_step)
-                        kernels.update(gradients, cohort.targets, rule, settings, cohort.seed)
+                        with annotate("recloom.embedding_update", lookups=lookups):
+                            kernels.update(gradients, cohort.targets, rule, settings, cohort.seed)
                         cohort.advance()
                         pending.clear(cohort.targets.numbers, applied=True)
         return loss

@@ -4,6 +4,9 @@ import os
 import warnings
 from pathlib import Path
 
+import torch
+
+from recloom.profiler import annotate
 from recloom.train.hooks.best import Best, Mode, TracksBest
 from recloom.train.run import Run
 from recloom.train.storage import tensor_file
@@ -25,6 +28,12 @@ class BestWeights(TracksBest):
     def on_start(self, run: Run) -> None:
         super().on_start(run)
         run._claim(self._path)
+        for name, value in run.model.state_dict().items():
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(
+                    f"BestWeights saves only tensors, and the model's {name!r} is not one. Have "
+                    "get_extra_state return a tensor."
+                )
         if self.state.epoch:
             try:
                 tensor_file.read(self._path)
@@ -36,5 +45,6 @@ class BestWeights(TracksBest):
                 )
                 self.state = Best()
 
+    @annotate("recloom.checkpoint_best")
     def _on_best(self, run: Run) -> None:
         tensor_file.write(self._path, run.model.state_dict(), {"format": "pt"})

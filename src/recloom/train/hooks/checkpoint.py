@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from recloom.errors import UserError
+from recloom.profiler import annotate
 from recloom.train.arguments import count
 from recloom.train.hook import Hook
 from recloom.train.run import Run
@@ -15,8 +16,8 @@ from recloom.train.storage.folder import CheckpointFolder, checkpoints_in
 class Checkpoint(Hook):
     """Saves all that `fit(..., resume=True)` needs.
 
-    It saves after each validation (without those, each epoch) and at the end. On Ctrl-C or SIGTERM
-    it lets the step finish, saves, and raises `Interrupted`.
+    It saves after each validation (without those, each epoch) and before the first. On Ctrl-C or
+    SIGTERM it lets the step finish, saves, and raises `Interrupted`.
 
     Args:
         folder: For this run alone.
@@ -33,9 +34,12 @@ class Checkpoint(Hook):
         self._every = None if every is None else count("every", every)
         self._folder: CheckpointFolder | None = None
         self._trap = SignalTrap()
+        self._paused = False  # and saved; a resume must not see what happens after that
+        self._interruption: Interrupted | None = None
 
     def _open(self, resume: bool) -> dict[str, Any] | None:
         """The trainer calls this before any hook's `on_start`."""
+        self._trap, self._paused, self._interruption = SignalTrap(), False, None
         self._folder = CheckpointFolder(self._path, self._keep)
         if resume:
             return self._folder.newest()
@@ -46,36 +50,52 @@ class Checkpoint(Hook):
         return None
 
     def on_start(self, run: Run) -> None:
-        self._trap = SignalTrap()
         self._trap.install()
 
     def on_step(self, run: Run) -> None:
         if run.accumulating:
             return
-        due = self._every and run.phase == "train" and run.step % self._every == 0
-        if due and self._trap.received is None:
+        due = run._state.paused or (self._every and run.step % self._every == 0)
+        if due and run.phase == "train" and self._trap.received is None:
             self._save(run)
-        if self._trap.received is not None:
-            raise Interrupted(self._trap.received)
+            self._paused = run._state.paused
+        self._obey_signal()
 
     def on_phase_end(self, run: Run) -> None:
-        if not run.validation_due:
+        # Before the first validation too: it is where mistakes show, and it writes the first model.
+        if self._trap.received is None and not (
+            run.validation_due and run._state.position.validated_step
+        ):
             self._save(run)
+        self._obey_signal()
 
     def on_end(self, run: Run) -> None:
+        self._obey_signal()
         self._close()
 
     def on_exception(self, run: Run) -> None:
+        # A signal to the whole job also ends a loader's workers, and the next fetch then fails.
+        between_steps = isinstance(run.exception, Exception) and (
+            run._train.failed_in_place or run._state.hooks_before_validation is not None
+        )
         try:
-            # By now the other hooks have undone what a validation under way had changed.
-            if isinstance(run.exception, Interrupted) and self._trap.received is not None:
-                self._save(run)
-                run.exception.saved = True
+            if isinstance(run.exception, Interrupted):
+                self._interruption = run.exception
+            elif between_steps and self._trap.received is not None:
+                self._interruption = Interrupted(self._trap.received)
+            if self._interruption is not None and self._folder is not None:
+                self._save(run)  # the other hooks have undone what a validation had changed
+                self._interruption.saved = True
         finally:
             self._close()
 
+    def _obey_signal(self) -> None:
+        if self._trap.received is not None:
+            raise Interrupted(self._trap.received)
+
+    @annotate("recloom.checkpoint")
     def _save(self, run: Run) -> None:
-        if self._folder is not None:
+        if self._folder is not None and not self._paused:
             self._folder.save(run.step, run._snapshot())
 
     def _close(self) -> None:

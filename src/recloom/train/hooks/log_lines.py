@@ -44,7 +44,7 @@ class LogLines(Hook):
         else:
             self._parts.append(f"valid {_listed(run.metrics, self._shown or run.metrics)}")
         if not run.validation_due:
-            step = "" if run._state.position.epoch_done else f", step {run.step}"
+            step = "" if run.epoch_done else f", step {run.step}"
             seconds = time.monotonic() - self._began
             self._print(f"Epoch {run.epoch}{step}: {'; '.join(self._parts)} ({seconds:.1f} s)")
             self._parts, self._began = [], time.monotonic()

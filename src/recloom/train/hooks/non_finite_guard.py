@@ -2,6 +2,7 @@
 
 import math
 
+from recloom.profiler import annotate
 from recloom.train import gradients
 from recloom.train.finite import all_finite
 from recloom.train.hook import Hook
@@ -21,6 +22,7 @@ class NonFiniteGuard(Hook):
         if run.accumulating:
             _check_loss(run)
 
+    @annotate("recloom.hooks.guard")
     def on_backward(self, run: Run) -> None:
         _check_loss(run)
         optimizers = run.optimizers

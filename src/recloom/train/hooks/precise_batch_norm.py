@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from recloom.train import arguments
+from recloom.train.feed import Feed
 from recloom.train.hook import Hook
 from recloom.train.run import Run
 
@@ -53,7 +54,8 @@ class PreciseBatchNorm(Hook):
                 undo.enter_context(layer.register_forward_pre_hook(own.add))
                 undo.callback(setattr, layer, "track_running_stats", True)
                 layer.track_running_stats = False  # so an interruption leaves them as they were
-            for batch in itertools.islice(self._batches, self._count):
+            batches = undo.enter_context(contextlib.closing(iter(Feed(self._batches))))
+            for batch, _ in itertools.islice(batches, self._count):
                 run.forward(batch)
         if not any(own.count for own in moments.values()):
             raise ValueError("PreciseBatchNorm got no batches. Give it a list or a DataLoader.")

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,20 @@ class Predictions(TracksBest):
     """Writes each row's output and target in the best validation, as `BestWeights` judges it.
 
     Outputs and targets are tensors, or dictionaries of them, with a row for each sample. The file
-    is CSV or Parquet, by its extension, and is replaced in one move.
+    is CSV or Parquet, by its extension, and is replaced in one move. `ids` takes a
+    batch and returns further columns by name, such as what identifies its rows.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], metric: str = "loss", *, mode: Mode = "min"
+        self,
+        path: str | os.PathLike[str],
+        metric: str = "loss",
+        *,
+        mode: Mode = "min",
+        ids: Callable[[Any], Mapping[str, Any]] = lambda batch: {},
     ) -> None:
         super().__init__(metric, mode)
-        self._path = Path(path)
+        self._path, self._ids = Path(path), ids
         if self._path.suffix.lower() not in (".csv", ".parquet"):
             raise ValueError(f"Predictions writes .csv or .parquet, got {self._path}.")
         self._open = contextlib.ExitStack()
@@ -41,11 +47,14 @@ class Predictions(TracksBest):
         import pyarrow.csv
         import pyarrow.parquet
 
-        columns = dict(_columns("output", run.last_batch.output))
+        columns = dict(self._ids(run.last_batch.sample))
+        columns |= _columns("output", run.last_batch.output)
         columns |= _columns("target", run.last_batch.target)
         if len({len(column) for column in columns.values()}) != 1:
             raise ValueError("Predictions needs an output and a target with the same rows.")
-        batch = pa.record_batch({name: column.numpy() for name, column in columns.items()})
+        batch = pa.record_batch(
+            {k: x.numpy(force=True) if torch.is_tensor(x) else x for k, x in columns.items()}
+        )
         if self._writer is None:
             csv = self._path.suffix.lower() == ".csv"
             kind = pyarrow.csv.CSVWriter if csv else pyarrow.parquet.ParquetWriter
@@ -58,13 +67,15 @@ class Predictions(TracksBest):
 
     def on_phase_end(self, run: Run) -> None:
         super().on_phase_end(run)
-        self.on_exception(run)
+        self._discard()
 
     def on_exception(self, run: Run) -> None:
-        # To `atomic`, an error is the sign to discard the file.
+        self._discard()
+
+    def _discard(self) -> None:
+        """Close the file if it is still open. Told of an error, `atomic` removes it."""
         self._writer = None
-        with contextlib.suppress(LookupError), self._open:
-            raise LookupError
+        self._open.__exit__(KeyError, KeyError(), None)
 
 
 def _columns(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:

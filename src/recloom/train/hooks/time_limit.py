@@ -10,7 +10,7 @@ from recloom.train.run import Run
 class TimeLimit(Hook):
     """Stops training so many seconds into `fit`. A resume goes on, with as long again.
 
-    The last validation and checkpoint come after that, so leave time for them.
+    The checkpoint comes after that, as does the run's first validation if it has had none.
     """
 
     def __init__(self, seconds: float) -> None:

@@ -39,6 +39,8 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "") -> Any:
         return ["Counter" if kind is Counter else "dict", entries]
     if kind in _SEQUENCES.values():
         return [kind.__name__, [inner(*entry) for entry in enumerate(value)]]
+    if kind is torch.Size:
+        return inner("size", tuple(value))
     if kind is deque:
         return ["deque", inner("items", [list(value), value.maxlen])]
     if kind is bytes:

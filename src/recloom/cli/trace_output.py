@@ -1,0 +1,64 @@
+"""What `recloom trace` prints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.table import Table
+
+from recloom.cli.output import console, printable
+
+_NAME_WIDTH = 70
+_MOST_UNFINISHED = 20
+
+
+def show_trace(summary: Mapping[str, Any]) -> None:
+    out, ranks = console(stderr=False), summary["ranks"]
+    over = f" on each of {len(ranks)} ranks" if len(ranks) > 1 else ""
+    if steps := summary["steps"]:
+        out.print(f"{steps:,} step{'s' * (steps > 1)}{over}, {summary['step_ms']:,.2f} ms a step:")
+    else:
+        out.print(f"No steps are marked. The capture{over} took {summary['step_ms']:,.2f} ms:")
+    table = _table("Part", "ms", "Share")
+    for key, time in summary["parts_ms"].items():
+        share = time / summary["step_ms"] if summary["step_ms"] else 0
+        table.add_row(key.replace("_", " ").capitalize(), f"{time:,.2f}", f"{share:.1%}")
+    out.print(table)
+
+    table = _table("Top spans by self time", "Kind", "Calls", "Total ms")
+    for span in summary["top_spans"]:
+        table.add_row(
+            _short(span["name"]), span["kind"], f"{span['calls']:,}", f"{span['self_ms']:,.2f}"
+        )
+    out.print("", table)
+
+    if len(ranks) > 1:
+        table = _table("Rank", "Steps", "Step ms", "Communication ms")
+        for rank in ranks:
+            times = (f"{x:,.2f}" for x in (rank["step_ms"], rank["parts_ms"]["communication"]))
+            table.add_row(str(rank["rank"]), str(rank["steps"]), *times)
+        out.print("", table)
+        out.print(f"The slowest rank is {summary['slowest_rank']}, by time outside communication.")
+
+    unfinished = summary["unfinished"]
+    out.print("\nUnfinished spans:" + ("" if unfinished else " none"))
+    for span in unfinished[:_MOST_UNFINISHED]:
+        out.print(f"  {_short(span['name'])} (rank {span['rank']}, {span['count']:,} open)")
+    if len(unfinished) > _MOST_UNFINISHED:
+        out.print(f"  and {len(unfinished) - _MOST_UNFINISHED:,} more names, which --json lists")
+    if dropped := summary["dropped_events"]:
+        out.print(f"{dropped:,} events were dropped at the capture's limit, so parts are missing.")
+    if seconds := summary["seconds_without_operators"]:
+        out.print(f"For {seconds:,.1f} s, only annotations were captured.")
+    out.print(f"\n{summary['bottleneck']}", soft_wrap=True)
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=None, pad_edge=False)
+    for title in others:
+        table.add_column(title, justify="right", no_wrap=True)
+    return table
+
+
+def _short(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}..."

@@ -1,0 +1,93 @@
+"""Line charts as inline SVG, which the page's style sheet colours."""
+
+import math
+from collections.abc import Mapping, Sequence
+from html import escape
+
+Points = Sequence[Sequence[float]]
+_WIDTH, _HEIGHT = 360, 240
+_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 16, 10, 40
+_MOST_POINTS, _MOST_DOTS = 400, 40
+
+
+class _Axis:
+    """From round number to round number, across so many pixels."""
+
+    def __init__(self, values: Sequence[float], pixels: tuple[int, int]) -> None:
+        low, high = min(values), max(values)
+        if high - low <= 1e-9 * abs(high):
+            margin = abs(high) / 20 or 1
+            low, high = low - margin, high + margin
+        power = 10 ** math.floor(math.log10((high - low) / 5))
+        step = next(power * k for k in (1, 2, 5, 10) if power * k * 5.001 >= high - low)
+        first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        self.ticks: list[float] = [step * n for n in range(first, last + 1)]
+        self._pixels = pixels
+
+    def place(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self._pixels[0] + share * (self._pixels[1] - self._pixels[0]), 1)
+
+
+def _tick(value: float) -> str:
+    for size, suffix in ((1e6, "M"), (1e4, "k")):
+        if abs(value) >= size:
+            return f"{value / (size if suffix == 'M' else 1e3):g}{suffix}"
+    return f"{value:.6g}"
+
+
+def _thinned(points: Points) -> Points:
+    """Means of neighbours, so that a long run makes no larger a page."""
+    size = math.ceil(len(points) / _MOST_POINTS)
+    groups = (points[first : first + size] for first in range(0, len(points), size))
+    return [[sum(axis) / len(group) for axis in zip(*group, strict=True)] for group in groups]
+
+
+def chart(
+    title: str,
+    axes: tuple[str, str],
+    series: Mapping[str, Points],
+    *,
+    diagonal: bool = False,
+    from_zero: bool = False,
+    mark: float | None = None,
+) -> str:
+    """A figure. `diagonal` gives both axes one scale, and `mark` is an x to draw a line at."""
+    drawn = {name: _thinned(points) for name, points in series.items() if points}
+    caption = f"<figcaption>{escape(title)}</figcaption>"
+    if not drawn:
+        return f'<figure>{caption}<p class="muted">There is nothing to draw.</p></figure>'
+    xs, ys = ([point[axis] for points in drawn.values() for point in points] for axis in (0, 1))
+    xs, ys = ([0, *xs, *ys],) * 2 if diagonal else ([0, *xs], [0, *ys] if from_zero else ys)
+    left, right, top, bottom = _LEFT, _WIDTH - _RIGHT, _TOP, _HEIGHT - _BOTTOM
+    x, y = _Axis(xs, (left, right)), _Axis(ys, (bottom, top))
+
+    shapes = []
+    for tick in y.ticks:
+        shapes.append(f'<path class="grid" d="M{left} {y.place(tick)}H{right}"/>')
+        shapes.append(
+            f'<text class="y" x="{left - 6}" y="{y.place(tick) + 4}">{_tick(tick)}</text>'
+        )
+    shapes += [f'<text x="{x.place(t)}" y="{bottom + 16}">{_tick(t)}</text>' for t in x.ticks]
+    shapes.append(f'<text x="{(left + right) / 2}" y="{_HEIGHT - 5}">{escape(axes[0])}</text>')
+    turned = f"translate(11 {(top + bottom) / 2}) rotate(-90)"
+    shapes.append(f'<text transform="{turned}">{escape(axes[1])}</text>')
+    if diagonal:
+        shapes.append(f'<path class="guide" d="M{left} {bottom}L{right} {top}"/>')
+    if mark is not None and x.ticks[0] <= mark <= x.ticks[-1]:
+        shapes.append(f'<path class="guide" d="M{x.place(mark)} {top}V{bottom}"/>')
+    keys = []
+    for number, (name, points) in enumerate(drawn.items()):
+        places = [(x.place(point[0]), y.place(point[1])) for point in points]
+        line = " ".join(f"{a},{b}" for a, b in places)
+        dots = [f'<circle cx="{a}" cy="{b}" r="2.5"/>' for a, b in places]
+        shown = "".join(dots) if len(dots) <= _MOST_DOTS else ""
+        shapes.append(f'<g class="c{number % 6}"><polyline points="{line}"/>{shown}</g>')
+        keys.append(key(name, number))
+    box = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}"'
+    legend = f'<p class="keys">{"".join(keys)}</p>' if any(drawn) else ""
+    return f"<figure>{caption}<svg {box}>{''.join(shapes)}</svg>{legend}</figure>"
+
+
+def key(name: str, number: int) -> str:
+    return f'<span><i class="c{number % 6}"></i>{escape(name)}</span>'

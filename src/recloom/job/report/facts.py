@@ -1,0 +1,87 @@
+"""Noting, during training, what the report cannot get from the other files."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from recloom._files import write_text
+from recloom.data.preparation import Prepared
+from recloom.job.config import Config
+from recloom.train import Run
+from recloom.train.hooks.best import TracksBest
+
+_BINS, _LARGEST_LOGIT = 1 << 14, 20.0
+_ROC_POINTS, _CALIBRATION_POINTS = 150, 10
+_BLOCK = 1 << 20
+
+
+def data_facts(config: Config, data: Prepared) -> dict[str, Any]:
+    """The counts of rows and, for each table, its size and how often validation misses in it."""
+    encoder, valid = data.encoder, data.valid
+    row_bytes = config.model.dim * getattr(torch, config.model.table_dtype).itemsize
+    columns = [*valid.ids.T, *(ids for ids, _ in valid.lists)]
+    tables = {}
+    for (name, rows), ids in zip(encoder.table_rows.items(), columns, strict=True):
+        known = sum(np.count_nonzero(ids[n : n + _BLOCK]) for n in range(0, len(ids), _BLOCK))
+        unseen = 1 - known / len(ids) if len(ids) and name in encoder.vocabularies else None
+        tables[name] = {"rows": rows, "bytes": rows * row_bytes, "unseen": unseen}
+    return {"train_rows": len(data.train), "valid_rows": len(valid), "tables": tables}
+
+
+class BestCurves(TracksBest):
+    """Writes the best validation's metrics, and its ROC and calibration points for each task."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__("loss", "min")
+        self._path = path
+        self._bins: dict[str, NDArray[np.float64]] = {}  # rows, positives and predictions
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        run._claim(self._path)
+
+    def on_phase_start(self, run: Run) -> None:
+        self._bins = {}
+
+    def on_step(self, run: Run) -> None:
+        if run.phase != "valid" or (batch := run.last_batch) is None:
+            return
+        for task, labels in batch.target.items():
+            p, y = (values[~labels.isnan()].cpu() for values in (batch.output[task], labels))
+            place = ((p.logit() / _LARGEST_LOGIT + 1) * (_BINS / 2)).clamp(0, _BINS - 1).long()
+            sums = [np.bincount(place, weights, _BINS) for weights in (None, y, p)]
+            self._bins[task] = self._bins.get(task, 0) + np.array(sums, np.float64)
+
+    def _on_best(self, run: Run) -> None:
+        best = {
+            "epoch": run.epoch,
+            "step": run.step,
+            "metrics": {name: x if math.isfinite(x) else None for name, x in run.metrics.items()},
+            "roc": {task: _roc(bins) for task, bins in self._bins.items()},
+            "calibration": {task: _calibration(bins) for task, bins in self._bins.items()},
+        }
+        write_text(self._path, json.dumps(best) + "\n")
+
+
+def _roc(bins: NDArray[np.float64]) -> list[Any]:
+    """Points (false positive rate, true positive rate), evenly spaced along the curve."""
+    rows, positives = bins[:2, ::-1].cumsum(1)
+    if not 0 < positives[-1] < rows[-1]:
+        return []
+    rates = np.stack([(rows - positives) / (rows - positives)[-1], positives / positives[-1]], 1)
+    chosen = np.unique(rates.sum(1).searchsorted(np.linspace(0, 2, _ROC_POINTS)[1:]))
+    return [[0, 0], *rates[chosen].round(5).tolist()]
+
+
+def _calibration(bins: NDArray[np.float64]) -> list[Any]:
+    """Points (mean prediction, share of positives), for groups of about as many rows each."""
+    before = bins[0].cumsum() - bins[0]
+    group = (before * _CALIBRATION_POINTS // max(bins[0].sum(), 1)).astype(int)
+    rows, positives, predictions = (np.bincount(group, sums) for sums in bins)
+    used = rows > 0
+    return list((np.stack([predictions, positives], 1)[used] / rows[used, None]).tolist())

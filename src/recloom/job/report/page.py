@@ -1,0 +1,180 @@
+"""Laying out the report. Every piece of text passes through `escape`."""
+
+import json
+import statistics
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from html import escape
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from recloom._files import write_text
+from recloom.errors import UserError
+from recloom.job import run_files
+from recloom.job.config_reader import read_config
+from recloom.job.report.charts import Points, chart, key
+from recloom.profiler import summarize
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_TOP_SPANS = 8
+
+
+def write_report(folder: Path) -> Path:
+    """Of a run that has finished, is running or was cut short."""
+    try:
+        page = _Report(folder).page()
+    except UserError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        raise run_files.damaged_error(folder, repr(error)) from None
+    write_text(path := folder / run_files.REPORT, page)
+    return path
+
+
+class _Report:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._data = run_files.read_manifest(folder)["facts"]
+        self._config = read_config(folder / run_files.CONFIG)
+        self._tasks = self._config.data.labels
+        best, history = folder / run_files.BEST, folder / run_files.HISTORY
+        self._best = json.loads(best.read_bytes()) if best.exists() else None
+        # What follows the last line break is still being written.
+        lines = history.read_bytes().split(b"\n")[:-1] if history.exists() else []
+        self._history = [json.loads(line) for line in lines if line.strip()]
+
+    def page(self) -> str:
+        name = self._folder.resolve().name.encode(errors="replace").decode()
+        style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
+        sections = (self._results, self._learning, self._curves, self._columns, self._speed)
+        body = "\n".join(part for section in sections for part in section())
+        return (
+            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+            f"<title>{escape(name)}: Recloom report</title>\n<style>\n{style}</style>\n"
+            f"<body>\n<h1>{escape(name)}</h1>\n{body}\n</body>\n</html>\n"
+        )
+
+    def _series(self, kind: str, name: str) -> Points:
+        records = (line for line in self._history if line["kind"] == kind)
+        points = ((line["step"], line["values"].get(name)) for line in records)
+        return [point for point in points if point[1] is not None]
+
+    def _rates(self) -> Points:
+        """A run that is too short for records of steps has those of its phases."""
+        return self._series("step", "rows_per_second") or self._series("train", "rows_per_second")
+
+    def _results(self) -> Iterator[str]:
+        model = {"dcn": "DCN-v2", "dlrm": "DLRM"}[self._config.model.name]
+        text = f"{model}, trained on {self._data['train_rows']:,} rows and validated on "
+        text += f"{self._data['valid_rows']:,}. "
+        if self._best is None:
+            yield _note(text + "It has not been validated yet.")
+            return
+        epoch, step = self._best["epoch"], self._best["step"]
+        yield _note(text + f"The best model is from epoch {epoch}, step {step:,}.")
+        names, metrics = run_files.METRIC_TITLES, self._best["metrics"]
+        rows = [[task, *(_fixed(metrics[f"{task}/{m}"]) for m in names)] for task in self._tasks]
+        yield _table(["Label", *names.values()], rows)
+
+    def _learning(self) -> Iterator[str]:
+        best = self._best and self._best["step"]
+        losses = {"training": self._series("train", "loss")}
+        losses["validation"] = self._series("valid", "loss")
+        aucs = {task: self._series("valid", f"{task}/auc") for task in self._tasks}
+        rates = {"": self._rates()}
+        yield "<h2>Learning curves</h2>"
+        yield _note("The dashed line marks the best model.") if best else ""
+        yield _figures(
+            chart("Loss", ("Step", "Mean loss"), losses, mark=best),
+            chart("Validation AUC", ("Step", "AUC"), aucs, mark=best),
+            chart("Throughput", ("Step", "Rows a second"), rates, from_zero=True),
+        )
+
+    def _curves(self) -> Iterator[str]:
+        if self._best is None:
+            return
+        kinds = {
+            "roc": ("ROC", ("False positive rate", "True positive rate")),
+            "calibration": ("Calibration", ("Mean prediction", "Share of positives")),
+        }
+        yield "<h2>The best model on the validation rows</h2>"
+        yield _figures(
+            *(
+                chart(f"{title}: {task}", axes, {"": self._best[kind][task]}, diagonal=True)
+                for task in self._tasks
+                for kind, (title, axes) in kinds.items()
+            ),
+            paired=len(self._tasks) > 1,
+        )
+
+    def _columns(self) -> Iterator[str]:
+        tables = self._data["tables"]
+        rows = [[task, "label", "", "", ""] for task in self._tasks]
+        for name, column in self._config.columns.items():
+            cells = ["", "", ""]
+            if table := tables.get(name):
+                unseen = "" if table["unseen"] is None else f"{table['unseen']:.1%}"
+                cells = [unseen, f"{table['rows']:,}", _size(table["bytes"])]
+            rows.append([name, column.role, *cells])
+        total = _size(sum(table["bytes"] for table in tables.values()))
+        yield "<h2>Columns and tables</h2>"
+        yield _note(
+            f"The tables take {total}, before optimizer state. An unseen id is one in the "
+            "validation rows that training saw too rarely to give it a row."
+        )
+        yield _table(["Column", "Role", "Unseen ids", "Table rows", "Memory"], rows)
+
+    def _speed(self) -> Iterator[str]:
+        yield "<h2>Where the time goes</h2>"
+        if rates := self._rates():
+            middle = statistics.median(rate for _, rate in rates)
+            yield _note(f"Training ran at a median of {middle:,.0f} rows a second.")
+        if not any((self._folder / run_files.TRACES).glob("*.json*")):
+            yield _note("Train with --profile to see where a step's time goes.")
+            return
+        try:
+            yield from _breakdown(summarize(self._folder / run_files.TRACES))
+        except UserError as error:
+            warnings.warn(f"The report has no time breakdown: {error}", stacklevel=1)
+            yield _note("The run's traces could not be read.")
+
+
+def _breakdown(summary: dict[str, Any]) -> Iterator[str]:
+    total, parts = summary["step_ms"] or 1, summary["parts_ms"].items()
+    yield _note(f"Traced steps: {summary['steps']:,}, at {total:,.2f} ms. {summary['bottleneck']}")
+    bars, keys = "", ""
+    for number, (name, time) in enumerate(parts):
+        bars += f'<i class="c{number}" style="width: {time / total:.2%}"></i>'
+        keys += key(f"{name.replace('_', ' ')} {time / total:.0%}", number)
+    yield f'<div class="card"><div class="bar">{bars}</div><p class="keys">{keys}</p></div>'
+    spans = summary["top_spans"][:_TOP_SPANS]
+    rows = ([span["name"][:120], f"{span['calls']:,}", f"{span['self_ms']:,.2f}"] for span in spans)
+    yield _table(["Span", "Calls", "Self time, ms"], rows)
+
+
+def _note(text: str) -> str:
+    return f'<p class="muted">{escape(text)}</p>'
+
+
+def _figures(*figures: str, paired: bool = False) -> str:
+    return f'<div class="figures{" paired" * paired}">{"".join(figures)}</div>'
+
+
+def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>\n"
+
+    body = "".join(row("td", cells) for cells in rows)
+    return f'<div class="card"><table>\n{row("th", titles)}{body}</table></div>'
+
+
+def _fixed(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}"
+
+
+def _size(count: int) -> str:
+    size, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
+    return f"{count / size:,.1f} {unit}"

@@ -1,0 +1,173 @@
+"""Deciding when to capture, and keeping every capture."""
+
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Self
+
+from recloom.profiler import annotations, trace_file
+from recloom.profiler.annotations import Span, annotate
+from recloom.profiler.capture import Capture, Limits
+from recloom.profiler.operators import Operators
+from recloom.profiler.schedule import Schedule
+
+
+class Profiler:
+    """Captures annotations on all threads, and PyTorch's operators and GPU kernels.
+
+        with Profiler() as profiler:
+            with annotate("load batch"):
+                ...
+        profiler.export("trace.json")
+
+    Start, step and stop it on one thread: the one whose operators you want.
+
+    Args:
+        schedule: Which steps to capture, as counted by `step()`. By default, everything.
+        folder: Each capture is written here when it ends. By default they go to a temporary one.
+        operators: False captures only annotations, which costs far less.
+        max_events: The most annotations, and the most of PyTorch's events, that a capture keeps.
+        max_operator_seconds: PyTorch's buffer has no limit of its own. So a capture stops
+            collecting operators at the first step, or end of an annotation, after this long.
+
+    Attributes:
+        traces: The file of each capture so far.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule | None = None,
+        *,
+        folder: str | os.PathLike[str] | None = None,
+        operators: bool = True,
+        max_events: int = 500_000,
+        max_operator_seconds: float = 10,
+    ) -> None:
+        if not (schedule is None or isinstance(schedule, Schedule)):
+            raise TypeError(f"schedule must be a recloom.profiler.Schedule, got {schedule!r}.")
+        if not (max_events >= 1 and max_operator_seconds > 0):
+            raise ValueError("max_events and max_operator_seconds must be above 0.")
+        self._schedule, self._wants_operators = schedule, operators
+        self._limits = Limits(int(max_events), max_operator_seconds)
+        self._folder = None if folder is None else Path(folder).absolute()
+        self.traces: list[Path] = []
+        self._running = False
+        self._capture: Capture | None = None
+        self._fallback = False  # the capture is kept only if the schedule never starts one
+        self._warm: Operators | None = None
+        self._step_span: Span | None = None
+        self._steps = self._first_number = self._captured_from = 0
+        self._requested = self._requested_left = 0
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
+        self._end_step(kind)
+        self.stop()
+
+    def start(self, first_step: int = 0) -> Self:
+        """`first_step` is the number that the first step gets in traces."""
+        if self._running:
+            raise RuntimeError("This Profiler is running already.")
+        self._steps, self._first_number, self._requested_left = 0, first_step, 0
+        self._follow_schedule()
+        if self._capture is None and self._schedule and self._schedule.active:
+            # A job that ends or fails before its first cycle still gets a trace.
+            self._capture, self._fallback = Capture(self._limits, None), True
+            self._captured_from = first_step
+        self._running = True
+        self._begin_step()
+        return self
+
+    def step(self) -> None:
+        """Call this at the end of each step."""
+        if not self._running:
+            raise RuntimeError("The Profiler is not running. Use it in a with block.")
+        self._steps += 1
+        self._end_step(None)
+        self._requested_left = max(self._requested_left - 1, 0)
+        self._follow_schedule()
+        self._begin_step()
+
+    def request(self, steps: int = 10) -> None:
+        """Capture so many steps, from the next. Any thread or signal handler may call this."""
+        if steps < 1:
+            raise ValueError(f"steps must be at least 1, got {steps}.")
+        self._requested = steps
+
+    def stop(self) -> None:
+        if not self._running:
+            return
+        self._running = False
+        self._end_step(None)
+        try:
+            if self._warm is not None:
+                self._warm.discard()
+        finally:
+            self._warm = None
+            self._finish_capture()
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write all the finished captures as one trace, gzipped if the name ends in .gz."""
+        if not self.traces:
+            raise RuntimeError(
+                "No capture has finished. Export after the with block, and call step() in it if "
+                "there is a schedule."
+            )
+        trace_file.merge(self.traces, Path(path))
+
+    def _follow_schedule(self) -> None:
+        stage = "active" if self._schedule is None else self._schedule.stage(self._steps)
+        if requested := self._requested:
+            self._requested, self._requested_left = 0, max(requested, self._requested_left)
+        wanted = stage in ("first", "active") or self._requested_left > 0
+        if self._capture is not None and self._fallback and wanted:
+            self._capture.discard()
+            self._capture, self._fallback = None, False
+        elif not self._fallback and (not wanted or (stage == "first" and not self._requested_left)):
+            self._finish_capture()
+        if wanted and self._capture is None:
+            if annotations.is_capturing():
+                raise RuntimeError("Another Profiler is capturing. Stop it first.")
+            operators, self._warm = self._warm or self._prepare(), None
+            self._capture = Capture(self._limits, operators)
+            self._captured_from = self._first_number + self._steps
+        elif stage == "warmup" and not wanted and self._warm is None:
+            self._warm = self._prepare()
+
+    def _prepare(self) -> Operators | None:
+        return Operators.prepare() if self._wants_operators else None
+
+    def _finish_capture(self) -> None:
+        capture, self._capture, self._fallback = self._capture, None, False
+        if capture is None:
+            return
+        capture.stop()
+        if self._folder is None:
+            self._folder = Path(tempfile.mkdtemp(prefix="recloom-"))
+            weakref.finalize(self, _remove, self._folder, os.getpid())
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self.traces.append(capture.write(self._folder, self._captured_from))
+
+    def _begin_step(self) -> None:
+        if self._capture is not None and self._step_span is None:
+            self._step_span = annotate(f"ProfilerStep#{self._first_number + self._steps}").begin()
+
+    def _end_step(self, error: type[BaseException] | None) -> None:
+        if self._step_span is not None and (self._steps or self._schedule):
+            self._step_span.__exit__(error, None, None)
+        self._drop_step()  # without a schedule or a call of step(), there are no steps
+
+    def _drop_step(self) -> None:
+        """What follows is no part of a step, until `_begin_step`."""
+        if self._step_span is not None:
+            annotations.forget(self._step_span)
+            self._step_span = None
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # not a forked child
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""From trace files to where their time went. None of this imports PyTorch."""

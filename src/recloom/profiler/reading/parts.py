@@ -1,0 +1,53 @@
+"""Which part of a step a span belongs to, as far as its name tells."""
+
+import re
+from enum import IntEnum
+
+from recloom.profiler.reading.spans import Label
+
+
+class Part(IntEnum):
+    """Those from DENSE on hand themselves down to the spans inside them."""
+
+    UNKNOWN = 0
+    PASS = 1  # inside a forward or backward pass, but perhaps only waiting for another thread
+    DENSE = 2
+    DATA_WAIT = 3
+    EMBEDDINGS = 4
+    OPTIMIZER = 5
+    COMMUNICATION = 6
+    OTHER = 7
+
+
+STEP = re.compile(r"ProfilerStep#\d+")
+# The first that matches decides.
+_BY_NAME = {
+    Part.COMMUNICATION: r"[nrx]ccl|gloo|c10d|record_param_comms|reduce_?scatter"
+    r"|all_?(to_?all|2all|reduce|gather)|(Awaitable|Request) wait",
+    Part.DATA_WAIT: r"DataLoader|data.?(load|wait)|^Memcpy HtoD"
+    r"|(load|next|fetch|get|copy|wait.for).?(batch|data\b)",
+    Part.EMBEDDINGS: r"(?<!rotary_)embedding|fbgemm|permute_pooled|bounds_check_indices"
+    r"|linearize_index",
+    Part.OPTIMIZER: r"optimizer",
+}
+_ANNOTATIONS_ONLY = {
+    Part.OTHER: r"metric|checkpoint|validat|recloom\.hooks",
+    Part.PASS: r"forward|backward",
+}
+
+
+def part_of(label: Label) -> Part:
+    if label.kind == "python":  # named for files, which say little of what runs below them
+        return Part.UNKNOWN
+    for part, pattern in (
+        _BY_NAME | (_ANNOTATIONS_ONLY if label.kind == "annotation" else {})
+    ).items():
+        if re.search(pattern, label.name, re.IGNORECASE):
+            return part
+    is_work = label.kind != "annotation" and not STEP.fullmatch(label.name)
+    return Part.DENSE if is_work else Part.UNKNOWN
+
+
+def nested(own: int, parent: int) -> int:
+    """The part of a span inside another. A matrix product in the optimizer is the optimizer's."""
+    return own if own > Part.DENSE else max(own, parent)
