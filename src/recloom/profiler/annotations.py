@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 Thread = tuple[int, str]  # the system's id, and the name
-# The annotation; when it began, or a unique negative number if nothing was capturing; and its thread.
+# The annotation; its start, or a unique negative number if nothing was capturing; and its thread.
 Begun = tuple["Span", int, Thread]
 
 
