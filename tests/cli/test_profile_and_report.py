@@ -77,7 +77,7 @@ def test_a_run_that_crashes_writes_its_trace(recloom, files, tmp_path, monkeypat
     last = [event for event in spans(path) if event["name"].startswith("ProfilerStep")][-1]
     assert (last["name"], last["args"]) == (
         f"ProfilerStep#{step}",
-        {"exception": "ZeroDivisionError"},
+        {"exception": "ZeroDivisionError", "partial_step": True},
     )
     recloom("report", tmp_path)
     assert "not been validated" in " ".join(Page(tmp_path / "report.html").texts)
@@ -91,6 +91,15 @@ def test_a_running_job_captures_on_request(recloom, files, tmp_path, monkeypatch
     assert [path.name for path in tmp_path.glob("traces/*")] == ["rank0-step5.json.gz"]
     assert json.loads(recloom("trace", tmp_path, "--json").out)["steps"] == steps
     assert not (tmp_path / "profile.request").exists()
+
+
+def test_a_run_outlives_a_trace_that_cannot_be_written(recloom, files, tmp_path, monkeypatch):
+    at_step(monkeypatch, 1, (tmp_path / "traces").touch)
+    result = recloom(
+        "train", files / "train.csv", *JOB, "--epochs=1", "--profile", "--out", tmp_path
+    )
+    assert "Warning: A trace could not be written" in result.err
+    assert (tmp_path / "report.html").exists()
 
 
 def test_the_curves_are_of_the_best_models_scores(profiled):

@@ -275,6 +275,31 @@ def test_a_job_that_ends_before_its_cycle_still_has_its_annotations():
     assert not torch.autograd._profiler_enabled()
 
 
+@pytest.mark.parametrize(("schedule", "files"), [(None, 1), (Schedule(active=2, repeat=0), 2)])
+def test_what_follows_the_last_step_is_no_step(schedule, files):
+    with Profiler(schedule, operators=False, max_events=4) as profiler:
+        for _ in range(4):
+            annotate("work").begin().end()
+            profiler.step()
+    assert (len(profiler.traces), summarize(profiler.traces)["steps"]) == (files, 4)
+
+
+def test_a_job_that_ends_just_as_its_cycle_begins():
+    with Profiler(Schedule(skip=3, active=5)) as profiler:
+        for _ in range(3):
+            profiler.step()
+    summary = summarize(profiler.traces)
+    assert (len(profiler.traces), summary["steps"]) == (1, 3)
+    assert "compiling" in summary["caveats"][0]
+
+
+def test_an_unwritable_trace_does_not_hide_an_error(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(KeyError, match="could not be written"), Profiler(folder=tmp_path / "file"):
+        raise KeyError
+    assert not torch.autograd._profiler_enabled()
+
+
 def test_limits_are_counted():
     with Profiler(max_events=10) as profiler:
         for _ in range(25):
@@ -345,6 +370,8 @@ def test_mistakes(tmp_path):
     with pytest.raises(RuntimeError, match="not running"):
         Profiler().step()
     with Profiler() as profiler:
+        with pytest.raises(RuntimeError, match="the thread that started it"):
+            elsewhere(profiler.stop)
         with pytest.raises(RuntimeError, match="Another Profiler"):
             Profiler().start()
         with pytest.raises(RuntimeError, match="No capture has finished"):

@@ -47,6 +47,31 @@ def test_each_moment_of_a_step_goes_to_one_part(tmp_path):
     assert (top["aten::mm"], top["Optimizer.step#Adam.step"]) == ((2, 54), (1, 5))
 
 
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        *(
+            (name, "dense")
+            for name in ("symmetric_loss", "activation_checkpoint", "get_batch_norm")
+        ),
+        *((name, "dense") for name in ("widget_data", "small_gather", "RotaryEmbedding")),
+        ("## recmetrics_update ##", "other"),
+        ("## PooledEmbeddingsAwaitable wait() ##", "communication"),
+        ("All2All_Pooled_Req", "communication"),
+        ("getNextBatch", "data_wait"),
+        ("Memcpy HtoD (Pinned -> Device)", "data_wait"),
+    ],
+)
+def test_names_are_read_by_the_word(tmp_path, name, part):
+    events = [span(name, 0, 10), span("aten::mm", 1, 9, "cpu_op")]
+    assert summarize(write(tmp_path / "t", events))["parts_ms"][part] >= 8
+
+
+def test_a_span_on_a_side_thread_still_counts_for_its_own(tmp_path):
+    events = [span("ProfilerStep#0", 0, 10), span("data_wait", 4, 15, tid=99, thread=1)]
+    assert summarize(write(tmp_path / "t", events))["parts_ms"]["data_wait"] == 6
+
+
 def test_on_a_gpu_the_kernels_decide(tmp_path):
     events = [
         span("ProfilerStep#7", 0, 100),
@@ -189,7 +214,7 @@ def test_the_command(tmp_path, recloom):
     assert json.loads(recloom("trace", *files, "--json").out) == summarize(files)
     out = recloom("trace", *files).out
     for text in (
-        "1 step on each of 2 ranks, 100.00 ms",
+        "1 step, 100.00 ms a step, averaged over 2 ranks",
         "26.0%",
         "slowest rank",
         "[red]",

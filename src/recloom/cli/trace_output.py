@@ -13,11 +13,11 @@ _MOST_UNFINISHED = 20
 
 def show_trace(summary: Mapping[str, Any]) -> None:
     out, ranks = console(stderr=False), summary["ranks"]
-    over = f" on each of {len(ranks)} ranks" if len(ranks) > 1 else ""
+    over = f", averaged over {len(ranks)} ranks" if len(ranks) > 1 else ""
     if steps := summary["steps"]:
-        out.print(f"{steps:,} step{'s' * (steps > 1)}{over}, {summary['step_ms']:,.2f} ms a step:")
+        out.print(f"{steps:,} step{'s' * (steps > 1)}, {summary['step_ms']:,.2f} ms a step{over}:")
     else:
-        out.print(f"No steps are marked. The capture{over} took {summary['step_ms']:,.2f} ms:")
+        out.print(f"No steps are marked. The capture took {summary['step_ms']:,.2f} ms{over}:")
     table = _table("Part", "ms", "Share")
     for key, time in summary["parts_ms"].items():
         share = time / summary["step_ms"] if summary["step_ms"] else 0
@@ -42,13 +42,13 @@ def show_trace(summary: Mapping[str, Any]) -> None:
     unfinished = summary["unfinished"]
     out.print("\nUnfinished spans:" + ("" if unfinished else " none"))
     for span in unfinished[:_MOST_UNFINISHED]:
-        out.print(f"  {_short(span['name'])} (rank {span['rank']}, {span['count']:,} open)")
+        out.print(
+            f"  {_short(span['name'])} (rank {span['rank']}, {span['count']:,} in all captures)"
+        )
     if len(unfinished) > _MOST_UNFINISHED:
         out.print(f"  and {len(unfinished) - _MOST_UNFINISHED:,} more names, which --json lists")
-    if dropped := summary["dropped_events"]:
-        out.print(f"{dropped:,} events were dropped at the capture's limit, so parts are missing.")
-    if seconds := summary["seconds_without_operators"]:
-        out.print(f"For {seconds:,.1f} s, only annotations were captured.")
+    for caveat in summary["caveats"]:
+        out.print(caveat, soft_wrap=True)
     out.print(f"\n{summary['bottleneck']}", soft_wrap=True)
 
 

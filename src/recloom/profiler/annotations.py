@@ -42,7 +42,8 @@ class Recorder:
         self.alarm, self.on_alarm = 2**63, lambda: None
 
     def add(self, span: Ended) -> None:
-        if len(self.fields) < self.room:
+        # Steps get further room, since the rest of a trace is read by them.
+        if len(self.fields) < self.room * (1 + str(span.name).startswith("ProfilerStep#")):
             self.fields += span
         else:
             with _lock:

@@ -33,7 +33,11 @@ def _unix_offset() -> int:
 class Capture:
     """It starts when it is made."""
 
-    def __init__(self, limits: Limits, operators: Operators | None) -> None:
+    def __init__(
+        self, limits: Limits, operators: Operators | None, first_step: int, *, early: bool = False
+    ) -> None:
+        """An `early` one covers the steps before a schedule's first cycle."""
+        self.first_step, self.early = first_step, early
         self._limits, self._operators = limits, operators
         self._recorder = Recorder(limits.events)
         self._open: list[Ended] = []
@@ -54,8 +58,10 @@ class Capture:
         if self._operators is not None and self._operators.pause():
             self._recorder.alarm, self._paused_at = 2**63, time.perf_counter_ns()
 
-    def discard(self) -> None:
-        annotations.detach()
+    @property
+    def has_annotations(self) -> bool:
+        """Whether any has ended in it, other than a step."""
+        return any(not str(s.name).startswith("ProfilerStep#") for s in self._recorder.ended())
 
     def stop(self) -> None:
         self._end, self._open = annotations.detach()
@@ -65,7 +71,7 @@ class Capture:
         if self._operators is not None:
             self._operators.stop()
 
-    def write(self, folder: Path, step: int) -> Path:
+    def write(self, folder: Path) -> Path:
         """To a new file, named for the rank and the first step."""
         theirs = (
             [] if self._operators is None else self._limited(self._operators.events(self._base))
@@ -81,7 +87,7 @@ class Capture:
         events = itertools.chain(theirs, names, side_threads, ours, [window | times])
 
         header = self._header()
-        stem = f"rank{header['distributedInfo']['rank']}-step{step}"
+        stem = f"rank{header['distributedInfo']['rank']}-step{self.first_step}"
         files = (f"{stem}{f'-{n}' if n > 1 else ''}.json.gz" for n in itertools.count(1))
         path = next(folder / name for name in files if not (folder / name).exists())
         trace_file.write(path, header, map(_in_microseconds, events))
@@ -116,11 +122,13 @@ class Capture:
         pid = os.getpid()
         for name, given, start, thread, end, end_thread, error in spans:
             args = {key: _plain(value) for key, value in (given or {}).items()}
+            if "finished" in args:  # readers take that key for Kineto's
+                args["finished_argument"] = args.pop("finished")
             if start < self._start:
                 args["began_before_capture"] = True
             if end > self._end:
                 args["finished"] = False
-            elif error is not None:
+            elif error is not None and error is not GeneratorExit:
                 args["exception"] = error.__name__
             if end_thread != thread:
                 args["ended_on_thread"] = end_thread[0]
@@ -141,6 +149,7 @@ class Capture:
             "baseTimeNanoseconds": self._base,
             "recloom": {
                 "format": trace_file.FORMAT,
+                "early": self.early,
                 "dropped_events": self._dropped + self._recorder.dropped,
                 "seconds_without_operators": 0 if paused is None else (self._end - paused) / 1e9,
             },
@@ -163,7 +172,11 @@ def _plain(value: Any, depth: int = 4) -> Any:
     try:
         if type(value).__module__ == "numpy" and value.shape == ():
             value = value.item()
-        if value is None or isinstance(value, str | bool | int):
+        if (
+            value is None
+            or isinstance(value, str)
+            or (isinstance(value, int) and abs(value) < 1e99)
+        ):
             return value
         if isinstance(value, float):
             return value if math.isfinite(value) else str(value)

@@ -36,7 +36,9 @@ class Operators:
         # Asking for CUDA would start it, in a job that has not.
         activities = [kinds.CPU, *([kinds.CUDA] if torch.cuda.is_initialized() else [])]
         profile = torch.profiler.profile(activities=activities)
-        profile.prepare_trace()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*clears events")  # but this one has one cycle
+            profile.prepare_trace()
         return cls(profile)
 
     def start(self) -> None:
@@ -49,6 +51,11 @@ class Operators:
         return own
 
     def stop(self) -> None:
+        import torch
+
+        if not torch._C._autograd._profiler_enabled():
+            message = "torch.profiler was used inside a capture, which has lost its operators."
+            warnings.warn(message, stacklevel=1)
         self._profile.stop_trace()
 
     def discard(self) -> None:

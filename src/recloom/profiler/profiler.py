@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from pathlib import Path
 from typing import Self
@@ -53,42 +54,47 @@ class Profiler:
         self._limits = Limits(int(max_events), max_operator_seconds)
         self._folder = None if folder is None else Path(folder).absolute()
         self.traces: list[Path] = []
-        self._running = False
+        self._thread: int | None = None  # while it runs
         self._capture: Capture | None = None
-        self._fallback = False  # the capture is kept only if the schedule never starts one
+        # The annotations from before the first cycle, in case the job ends without a captured step.
+        self._early: Capture | None = None
         self._warm: Operators | None = None
         self._step_span: Span | None = None
-        self._steps = self._first_number = self._captured_from = 0
+        self._first_step = self._steps = 0
         self._requested = self._requested_left = 0
 
     def __enter__(self) -> Self:
         return self.start()
 
-    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
-        self._end_step(kind)
-        self.stop()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            self._stop(error)
+        except OSError as failure:
+            if error is None:
+                raise
+            error.add_note(f"Its trace could not be written: {failure}")
 
     def start(self, first_step: int = 0) -> Self:
         """`first_step` is the number that the first step gets in traces."""
-        if self._running:
+        if self._thread is not None:
             raise RuntimeError("This Profiler is running already.")
-        self._steps, self._first_number, self._requested_left = 0, first_step, 0
+        self._first_step, self._steps, self._requested_left = first_step, 0, 0
         self._follow_schedule()
         if self._capture is None and self._schedule and self._schedule.active:
-            # A job that ends or fails before its first cycle still gets a trace.
-            self._capture, self._fallback = Capture(self._limits, None), True
-            self._captured_from = first_step
-        self._running = True
+            self._capture = Capture(self._limits, None, first_step, early=True)
+        self._thread = threading.get_ident()
         self._begin_step()
         return self
 
     def step(self) -> None:
         """Call this at the end of each step."""
-        if not self._running:
+        if self._thread is None:
             raise RuntimeError("The Profiler is not running. Use it in a with block.")
-        self._steps += 1
-        self._end_step(None)
-        self._requested_left = max(self._requested_left - 1, 0)
+        self._check_thread()
+        if self._step_span is not None:
+            self._step_span.end()
+        self._step_span, self._early = None, None
+        self._steps, self._requested_left = self._steps + 1, max(self._requested_left - 1, 0)
         self._follow_schedule()
         self._begin_step()
 
@@ -99,16 +105,7 @@ class Profiler:
         self._requested = steps
 
     def stop(self) -> None:
-        if not self._running:
-            return
-        self._running = False
-        self._end_step(None)
-        try:
-            if self._warm is not None:
-                self._warm.discard()
-        finally:
-            self._warm = None
-            self._finish_capture()
+        self._stop(None)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write all the finished captures as one trace, gzipped if the name ends in .gz."""
@@ -119,47 +116,71 @@ class Profiler:
             )
         trace_file.merge(self.traces, Path(path))
 
+    def _check_thread(self) -> None:
+        if self._wants_operators and self._thread != threading.get_ident():
+            raise RuntimeError("Step and stop a Profiler on the thread that started it.")
+
+    def _stop(self, error: BaseException | None) -> None:
+        if self._thread is None:
+            return
+        self._check_thread()
+        # Without a schedule or a call of step(), there are no steps.
+        if self._step_span is not None and (self._steps or self._schedule):
+            self._step_span.args["partial_step"] = True
+            self._step_span.__exit__(None if error is None else type(error), None, None)
+        self._drop_step()
+        early, last, warm = self._early, self._end_capture(), self._warm
+        self._thread = self._early = self._warm = None
+        if warm is not None:
+            warm.discard()
+        if early is not None:
+            self._write(early)
+        if last is not None:
+            # The last step() may have started a cycle in which nothing then happened.
+            just_begun = self._steps > 0 and last.first_step == self._first_step + self._steps
+            if not just_begun or error is not None or last.has_annotations or not self.traces:
+                self._write(last)
+
     def _follow_schedule(self) -> None:
+        """End and start captures for the step that comes next."""
         stage = "active" if self._schedule is None else self._schedule.stage(self._steps)
         if requested := self._requested:
             self._requested, self._requested_left = 0, max(requested, self._requested_left)
-        wanted = stage in ("first", "active") or self._requested_left > 0
-        if self._capture is not None and self._fallback and wanted:
-            self._capture.discard()
-            self._capture, self._fallback = None, False
-        elif not self._fallback and (not wanted or (stage == "first" and not self._requested_left)):
-            self._finish_capture()
+        wanted = self._requested_left > 0 or stage in ("first", "active")
+        goes_on = self._requested_left > 0 or stage == "active"
+
+        if self._capture is not None and self._capture.early:
+            self._early = self._end_capture() if wanted else None
+        elif not goes_on and (done := self._end_capture()) is not None:
+            self._write(done)
+
         if wanted and self._capture is None:
             if annotations.is_capturing():
                 raise RuntimeError("Another Profiler is capturing. Stop it first.")
             operators, self._warm = self._warm or self._prepare(), None
-            self._capture = Capture(self._limits, operators)
-            self._captured_from = self._first_number + self._steps
+            self._capture = Capture(self._limits, operators, self._first_step + self._steps)
         elif stage == "warmup" and not wanted and self._warm is None:
             self._warm = self._prepare()
 
     def _prepare(self) -> Operators | None:
         return Operators.prepare() if self._wants_operators else None
 
-    def _finish_capture(self) -> None:
-        capture, self._capture, self._fallback = self._capture, None, False
-        if capture is None:
-            return
-        capture.stop()
+    def _end_capture(self) -> Capture | None:
+        capture, self._capture = self._capture, None
+        if capture is not None:
+            capture.stop()
+        return capture
+
+    def _write(self, capture: Capture) -> None:
         if self._folder is None:
             self._folder = Path(tempfile.mkdtemp(prefix="recloom-"))
             weakref.finalize(self, _remove, self._folder, os.getpid())
         self._folder.mkdir(parents=True, exist_ok=True)
-        self.traces.append(capture.write(self._folder, self._captured_from))
+        self.traces.append(capture.write(self._folder))
 
     def _begin_step(self) -> None:
         if self._capture is not None and self._step_span is None:
-            self._step_span = annotate(f"ProfilerStep#{self._first_number + self._steps}").begin()
-
-    def _end_step(self, error: type[BaseException] | None) -> None:
-        if self._step_span is not None and (self._steps or self._schedule):
-            self._step_span.__exit__(error, None, None)
-        self._drop_step()  # without a schedule or a call of step(), there are no steps
+            self._step_span = annotate(f"ProfilerStep#{self._first_step + self._steps}").begin()
 
     def _drop_step(self) -> None:
         """What follows is no part of a step, until `_begin_step`."""

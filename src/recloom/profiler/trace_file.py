@@ -50,4 +50,4 @@ def merge(traces: Sequence[Path], path: Path) -> None:
                     event["id"] += number << 32
                 yield event
 
-    write(path, headers[0] | {"recloom": {"format": FORMAT, **own}}, events())
+    write(path, headers[0] | {"recloom": headers[0]["recloom"] | own}, events())

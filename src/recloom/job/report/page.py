@@ -145,6 +145,7 @@ class _Report:
 def _breakdown(summary: dict[str, Any]) -> Iterator[str]:
     total, parts = summary["step_ms"] or 1, summary["parts_ms"].items()
     yield _note(f"Traced steps: {summary['steps']:,}, at {total:,.2f} ms. {summary['bottleneck']}")
+    yield from map(_note, summary["caveats"])
     bars, keys = "", ""
     for number, (name, time) in enumerate(parts):
         bars += f'<i class="c{number}" style="width: {time / total:.2%}"></i>'

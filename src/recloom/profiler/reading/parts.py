@@ -20,18 +20,18 @@ class Part(IntEnum):
 
 
 STEP = re.compile(r"ProfilerStep#\d+")
-# The first that matches decides.
+# The first that matches at the start of a word decides.
 _BY_NAME = {
     Part.COMMUNICATION: r"[nrx]ccl|gloo|c10d|record_param_comms|reduce_?scatter"
-    r"|all_?(to_?all|2all|reduce|gather)|(Awaitable|Request) wait",
-    Part.DATA_WAIT: r"DataLoader|data.?(load|wait)|^Memcpy HtoD"
-    r"|(load|next|fetch|get|copy|wait.for).?(batch|data\b)",
+    r"|all_?(to_?all|2_?all|reduce|gather)|(awaitable|request) wait",
+    Part.DATA_WAIT: r"data.?(load|wait)|memcpy hto_d"
+    r"|(load|next|fetch|get|copy|wait.for).?(batch(?!.?norm)|data(?![a-z]))",
     Part.EMBEDDINGS: r"(?<!rotary_)embedding|fbgemm|permute_pooled|bounds_check_indices"
     r"|linearize_index",
     Part.OPTIMIZER: r"optimizer",
 }
 _ANNOTATIONS_ONLY = {
-    Part.OTHER: r"metric|checkpoint|validat|recloom\.hooks",
+    Part.OTHER: r"(rec)?metric|(?<!activation.)(?<!gradient.)checkpoint|validat|recloom\.hooks",
     Part.PASS: r"forward|backward",
 }
 
@@ -39,10 +39,10 @@ _ANNOTATIONS_ONLY = {
 def part_of(label: Label) -> Part:
     if label.kind == "python":  # named for files, which say little of what runs below them
         return Part.UNKNOWN
-    for part, pattern in (
-        _BY_NAME | (_ANNOTATIONS_ONLY if label.kind == "annotation" else {})
-    ).items():
-        if re.search(pattern, label.name, re.IGNORECASE):
+    words = re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", label.name).lower()
+    patterns = _BY_NAME | _ANNOTATIONS_ONLY if label.kind == "annotation" else _BY_NAME
+    for part, pattern in patterns.items():
+        if re.search(f"(?<![a-z])(?:{pattern})", words):
             return part
     is_work = label.kind != "annotation" and not STEP.fullmatch(label.name)
     return Part.DENSE if is_work else Part.UNKNOWN

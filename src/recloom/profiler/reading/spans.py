@@ -19,6 +19,7 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(["cuda_runtime", "cuda_driver", "runtime", "xpu_runtime"], "launch"),
     **dict.fromkeys(["kernel", "gpu_memcpy", "gpu_memset", "memcpy", "memset"], "device"),
 }
+PARTIAL_STEP = "ProfilerStep#partial"
 _FARTHEST = 2**61  # nanoseconds from the first span
 
 
@@ -30,7 +31,8 @@ class Label(NamedTuple):
 class Thread:
     """Times are in nanoseconds. `links` ties a device's span to the call that launched it."""
 
-    def __init__(self) -> None:
+    def __init__(self, home: tuple[str, str]) -> None:
+        self.home = home  # for a side thread, the one that its spans ran on
         self.starts, self.ends, self.links = array("q"), array("q"), array("q")
         self.labels = array("i")
 
@@ -48,7 +50,9 @@ class Trace:
                 try:
                     self._add(event)
                 except (KeyError, TypeError, ValueError, OverflowError, AttributeError):
-                    raise stream.foreign(f"event {number:,} lacks a usable ts or dur") from None
+                    raise stream.foreign(
+                        f"event {number:,} lacks a usable ts, dur or args"
+                    ) from None
         if not (self.threads or self.windows):
             raise stream.foreign("it has no operators, kernels or annotations")
         self.labels = [Label(*label) for label in self._numbers]
@@ -56,6 +60,7 @@ class Trace:
         own, distributed = (_section(stream.header, key) for key in ("recloom", "distributedInfo"))
         if _number(own, "format") > FORMAT:
             raise UserError(f"{path} has trace format {own['format']}. Upgrade Recloom to read it.")
+        self.is_ours, self.is_early = bool(own), own.get("early") is True
         self.rank = int(_number(distributed, "rank"))
         self.dropped = int(_number(own, "dropped_events"))
         self.seconds_without_operators = _number(own, "seconds_without_operators")
@@ -79,10 +84,13 @@ class Trace:
         name, args, link = str(event.get("name")), event.get("args") or {}, -1
         if args.get("finished") is False:
             self.unfinished[name] += 1
+        if args.get("partial_step") is True:
+            kind, name = "annotation", PARTIAL_STEP
         if kind in ("launch", "device") and type(args.get("correlation")) is int:
             link = args["correlation"] % 2**63
         key = str(event.get("pid")), str(event.get("tid"))
-        thread = self.threads.get(key) or self.threads.setdefault(key, Thread())
+        if (thread := self.threads.get(key)) is None:
+            thread = self.threads[key] = Thread((key[0], str(args.get("thread", key[1]))))
         thread.starts.append(start)
         thread.ends.append(end)
         thread.links.append(link)
@@ -96,4 +104,4 @@ def _section(header: dict[str, Any], key: str) -> dict[str, Any]:
 
 def _number(section: dict[str, Any], key: str) -> float:
     value = section.get(key)
-    return value if isinstance(value, int | float) and math.isfinite(value) else 0
+    return value if isinstance(value, int | float) and abs(value) < 2**63 else 0

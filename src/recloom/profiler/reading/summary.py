@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from recloom.errors import UserError
-from recloom.profiler.reading.parts import STEP, Part
+from recloom.profiler.reading.parts import Part
 from recloom.profiler.reading.spans import Label, Trace
 from recloom.profiler.reading.timing import measure
 
@@ -44,7 +44,7 @@ def summarize(paths: Paths) -> dict[str, Any]:
     self_time: Counter[Label] = Counter()
     calls: Counter[Label] = Counter()
     unfinished: Counter[tuple[int, str]] = Counter()
-    dropped, blind = 0, 0.0
+    dropped, blind, early = 0, 0.0, False
     for path in _files(paths):
         trace = Trace(path)
         timing, rank = measure(trace), ranks[trace.rank]
@@ -52,11 +52,12 @@ def summarize(paths: Paths) -> dict[str, Any]:
         rank.steps += len(timing.steps)
         (rank.parts if timing.steps else rank.unstepped).update(timing.parts)
         for label, time, count in zip(trace.labels, timing.self_time, timing.calls, strict=True):
-            if not STEP.fullmatch(label.name):
+            if not label.name.startswith("ProfilerStep#"):
                 self_time[label] += time
                 calls[label] += count
         unfinished.update({(trace.rank, name): n for name, n in trace.unfinished.items()})
         dropped, blind = dropped + trace.dropped, blind + trace.seconds_without_operators
+        early |= trace.is_early
         del trace  # before the next is read
 
     times = {number: ranks[number].per_step() for number in sorted(ranks)}
@@ -81,6 +82,7 @@ def summarize(paths: Paths) -> dict[str, Any]:
         ],
         "dropped_events": dropped,
         "seconds_without_operators": blind,
+        "caveats": _caveats(dropped, blind, early),
     }
 
 
@@ -95,6 +97,16 @@ def _bottleneck(times: Mapping[Part, float], steps: int) -> str:
         return "The trace covers no time."
     whole, (_, title, advice) = "a step" if steps else "the capture", PARTS[part]
     return f"The largest part of {whole} is {title}, at {times[part] / total:.0%}: {advice}."
+
+
+def _caveats(dropped: int, blind: float, early: bool) -> list[str]:
+    possible = {
+        f"{dropped:,} events were dropped at a capture's limit, so parts are missing.": dropped,
+        f"For {blind:,.1f} s, only annotations were captured.": blind,
+        "The job ended before its scheduled capture. These are its first steps, with annotations "
+        "only, and they may include compiling kernels.": early,
+    }
+    return [text for text, applies in possible.items() if applies]
 
 
 def _files(paths: Paths) -> list[Path]:

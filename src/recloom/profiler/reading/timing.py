@@ -93,7 +93,9 @@ def measure(trace: Trace) -> Timing:
     layers = [(part, kernels[part]) for part in (*_WORK, Part.COMMUNICATION, Part.DATA_WAIT)]
     if main is not None:
         own, rest = hosts[main], [sweep for thread, sweep in hosts.items() if thread is not main]
-        layers += [(part, own.of(part)) for part in Part if part >= Part.DENSE]
+        beside = [sweep for thread, sweep in hosts.items() if thread.home == main.home]
+        for sweep in (own, *(sweep for sweep in beside if sweep is not own)):
+            layers += [(part, sweep.of(part)) for part in Part if part >= Part.DENSE]
         # Another thread that loads data is not a wait.
         layers += [
             (part, sweep.of(part)) for part in (*_WORK, Part.COMMUNICATION) for sweep in rest
@@ -111,8 +113,12 @@ def _steps(trace: Trace, hosts: list[Thread]) -> tuple[Intervals, Thread | None]
         return np.empty((0, 2), np.int64), main
     steps = _intervals(main)[is_step[main.labels]]
     steps = steps[np.argsort(steps[:, 0])]
-    # A profiler that stops just after a step leaves a sliver of the next.
-    if len(steps) > 1 and _lengths(steps)[-1] < 0.1 * _lengths(steps)[:-1].min():
+    # PyTorch's profiler, stopped just after a step, leaves a sliver of the next. Ours marks it.
+    if (
+        not trace.is_ours
+        and len(steps) > 1
+        and _lengths(steps)[-1] < 0.1 * _lengths(steps)[:-1].min()
+    ):
         steps = steps[:-1]
     return steps, main
 

@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from recloom.profiler import Profiler, Schedule
@@ -52,22 +53,17 @@ class Profile(Hook):
         if (now := time.monotonic()) >= self._next_poll:
             self._next_poll = now + _POLL_SECONDS
             self._take_request()
-        try:
-            self._profiler.step()
-        except OSError as error:
-            warnings.warn(
-                f"A trace could not be written, and training goes on: {error}", stacklevel=1
-            )
+        _unless_unwritable(self._profiler.step)
 
     def on_phase_end(self, run: Run) -> None:
         self._profiler._drop_step()  # validation is no part of a step
 
     def on_end(self, run: Run) -> None:
         self._profiler._drop_step()
-        self._profiler.stop()
+        _unless_unwritable(self._profiler.stop)
 
     def on_exception(self, run: Run) -> None:
-        self._profiler.__exit__(type(run.exception) if run.exception else None, None, None)
+        self._profiler.__exit__(None, run.exception, None)
 
     def _take_request(self) -> None:
         try:
@@ -78,3 +74,10 @@ class Profile(Hook):
         if not (counted := text.isdecimal() and int(text) > 0) and text:
             warnings.warn(f"{self._request} holds {text!r}, not a number of steps.", stacklevel=1)
         self._profiler.request(int(text) if counted else USUAL_STEPS.active)
+
+
+def _unless_unwritable(action: Callable[[], None]) -> None:
+    try:
+        action()
+    except OSError as error:
+        warnings.warn(f"A trace could not be written, and the run goes on: {error}", stacklevel=1)
