@@ -1,5 +1,6 @@
 """A task's newest rows."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -92,7 +93,7 @@ class History:
         self._capacity, self._head, self._end, self._wide = capacity, self.size, 0, wide
 
 
-def one_batch(pieces: list[Batch]) -> Batch:
+def one_batch(pieces: Sequence[Batch]) -> Batch:
     columns: list[tuple[Any, ...]] = list(zip(*pieces, strict=True))
     return Batch._make(None if parts[0] is None else torch.cat(parts) for parts in columns)
 

@@ -19,9 +19,10 @@ import torch
 from torch import Tensor
 
 from recloom.metrics.batch import Batch, counted
-from recloom.metrics.definitions import Array, Curve
+from recloom.metrics.definitions import Curve
+from recloom.metrics.history import one_batch
 from recloom.metrics.kernels import launch, scores
-from recloom.metrics.kernels.scores import ONE, UNUSED
+from recloom.metrics.kernels.scores import ONE, UNUSED, Piece
 
 LEVELS = 4  # each has at most the limit of bins
 
@@ -48,25 +49,23 @@ class Sketch(NamedTuple):
 
 def add(sketch: Sketch, pieces: Sequence[Batch], limit: int) -> Sketch:
     """The sketch with these rows added, which come from a `History`."""
-    for rows in pieces:
-        if rows.w is not None and launch.is_native(rows.p.device):
-            sketch = _add_by_hashing(sketch, rows.p.numpy(), rows.y.numpy(), rows.w.numpy(), limit)
-        else:
-            sketch = add_by_sorting(sketch, rows, limit)
-    return sketch
+    if launch.is_native(pieces[0].p.device):
+        columns: list[Any] = [[x.numpy() for x in rows[:3] if x is not None] for rows in pieces]
+        return _add_by_hashing(sketch, columns, limit)
+    return add_by_sorting(sketch, one_batch(pieces), limit)
 
 
 def _crowded(weights: Any, positives: Any, total: Any, limit: int) -> Any:
     """Which bins hold so much, or so many of the positives, that their inner order matters."""
-    share = (weights[:, 0] + weights[:, 1]) * (limit / total)  # 1 if all bins were equal
-    return (share > 24) | ((share > 3) & (weights[:, 1] * limit > 32 * positives))
+    mass, even = weights[:, 0] + weights[:, 1], total / limit
+    return (mass > 24 * even) | ((mass > 3 * even) & (weights[:, 1] > 32 * positives / limit))
 
 
-def _add_by_hashing(sketch: Sketch, p: Array, y: Array, w: Array, limit: int) -> Sketch:
+def _add_by_hashing(sketch: Sketch, pieces: list[Piece], limit: int) -> Sketch:
     keys, weights, shift = sketch.keys.numpy(), sketch.weights.numpy(), int(sketch.shift)
     parts = []
     for level in range(LEVELS):
-        bins, held, used = scores.add(keys, weights, 0 if level else shift, p, y, w, limit)
+        bins, held, used = scores.add(keys, weights, 0 if level else shift, pieces, limit)
         if not level:
             shift, totals = used, (held[:, 1].sum(), held.sum())
         if not used or level == LEVELS - 1 or not (crowded := _crowded(held, *totals, limit)).any():
@@ -74,9 +73,12 @@ def _add_by_hashing(sketch: Sketch, p: Array, y: Array, w: Array, limit: int) ->
             break
         parts.append((bins[~crowded], held[~crowded]))
         names = bins[crowded] >> used
-        old, new = (np.isin(each >> used, names) for each in (keys, scores.encode(p, y, w)))
-        keys, weights, p, y, w = keys[old], weights[old], p[new], y[new], w[new]
-    keys, weights = map(np.concatenate, zip(*parts, strict=True))
+        old = np.isin(keys >> used, names)
+        keys, weights = keys[old], weights[old]
+        for number, (p, y, w) in enumerate(pieces):
+            new = np.isin(scores.encode(p, y, w) >> used, names)
+            pieces[number] = p[new], y[new], w[new]
+    keys, weights = parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
     return Sketch(torch.from_numpy(keys), torch.from_numpy(weights), sketch.shift.new_tensor(shift))
 
 

@@ -1,11 +1,14 @@
 """Compiled loops that count each class's weight at each score, exactly or in a `Sketch`."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 
 from recloom._compiler import loop
 from recloom.metrics.definitions import Array, Curve
+
+Piece = tuple[Array, Array, Array]  # some rows' p, y and w
 
 # A key is half the bits of a float64: of the score up to 0.5, of its distance from 1 up to 1, and
 # of the score again above that. Halving leaves room for scores that are not probabilities.
@@ -48,23 +51,26 @@ def encode(p: Array, y: Array, w: Array) -> Array:
 
 
 def add(
-    keys: Array, weights: Array, shift: int, p: Array, y: Array, w: Array, limit: int
+    keys: Array, weights: Array, shift: int, pieces: Sequence[Piece], limit: int
 ) -> tuple[Array, Array, int]:
     """One level of a `Sketch`, from these bins and rows."""
-    most = min(limit, len(keys) + len(p))
+    most = min(limit, len(keys) + sum(len(p) for p, _, _ in pieces))
     table = np.empty(2 << (most - 1).bit_length(), _BIN)
     # Except at first, one more bit nearly always makes room.
     for tried in itertools.count():
-        count = _add(table, keys, weights, shift, p, y, w, most)
+        count = _refill(table, keys, weights.ravel(), shift, most)
+        for piece in pieces:
+            count = _add(table, *piece, shift, count, most)
         if count >= 0:
             break
-        shift = _least_shift(keys, p, y, w, limit) if tried else shift + 1
-    keys, weights = _occupied(table, count, shift)
-    return keys, weights, shift
+        shift = _least_shift(keys, pieces, limit) if tried else shift + 1
+    keys, weights = np.empty(count + 1, np.int64), np.empty((count + 1, 2))
+    _occupied(table, shift, keys, weights)
+    return keys[:count], weights[:count], shift
 
 
-def _least_shift(keys: Array, p: Array, y: Array, w: Array, limit: int) -> int:
-    everything = np.concatenate([keys, encode(p, y, w)])
+def _least_shift(keys: Array, pieces: Sequence[Piece], limit: int) -> int:
+    everything = np.concatenate([keys, *(encode(*piece) for piece in pieces)])
     everything.sort()
     changes = (everything[1:] ^ everything[:-1])[everything[1:] != UNUSED]
     # It must erase all but the limit - 1 greatest changes between neighbours.
@@ -72,13 +78,16 @@ def _least_shift(keys: Array, p: Array, y: Array, w: Array, limit: int) -> int:
 
 
 @loop
-def _add(
-    table: Array, keys: Array, weights: Array, shift: int, p: Array, y: Array, w: Array, most: int
-) -> int:
-    """Fill a hash table of bins. Returns their number, or -1 if that is above `most`."""
+def _refill(table: Array, keys: Array, weights: Array, shift: int, most: int) -> int:
+    """Start a hash table of bins. This and `_add` return their number, or -1 if above `most`."""
     for slot in range(len(table)):
         table[slot].name, table[slot].negative, table[slot].positive = UNUSED, 0.0, 0.0
-    count: int = _insert(table, keys, weights.ravel(), shift, 0, most)
+    count: int = _insert(table, keys, weights, shift, 0, most)
+    return count
+
+
+@loop
+def _add(table: Array, p: Array, y: Array, w: Array, shift: int, count: int, most: int) -> int:
     block, classes = np.empty(_BLOCK, np.int64), np.empty(2 * _BLOCK)
     for start in range(0, len(p), _BLOCK):
         if count < 0:
@@ -119,14 +128,13 @@ def _insert(table: Array, keys: Array, weights: Array, shift: int, count: int, m
 
 
 @loop
-def _occupied(table: Array, count: int, shift: int) -> tuple[Array, Array]:
-    keys, weights = np.empty(count + 1, np.int64), np.empty((count + 1, 2))
+def _occupied(table: Array, shift: int, keys: Array, weights: Array) -> None:
+    """The outputs need one spare place."""
     place = 0
     for entry in table:  # writing every slot avoids a branch that cannot be predicted
         keys[place] = entry.name << shift
         weights[place, 0], weights[place, 1] = entry.negative, entry.positive
         place += entry.name != UNUSED
-    return keys[:count], weights[:count]
 
 
 def exact_curve(p: Array, y: Array, w: Array) -> Curve:
