@@ -32,11 +32,12 @@ lint: .venv/installed
 
 peers: .venv/peers
 
-# DATA names a folder of data sets, and adds the benchmark of model quality.
+# DATA names a folder of data sets, and adds the benchmarks on real data.
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.embedding
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.metrics
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.profiler
+	$(BIN)/python -m benchmarks.workload $(if $(DATA),"$(DATA)")
 	$(if $(DATA),$(BIN)/python -m benchmarks.quality "$(DATA)")

@@ -42,7 +42,7 @@ def ranker():
 
 def step(model, batch):
     loss = functional.binary_cross_entropy_with_logits(model(*batch[0]), batch[1])
-    return train.StepResult(loss, rows=32)
+    return train.StepResult(loss, {}, {}, rows=32)  # the job's hooks expect values by task
 
 
 class Timed(list):

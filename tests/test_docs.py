@@ -35,7 +35,9 @@ def test_configs(page):
         assert Config.model_validate(tomllib.loads(block)) != Config()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/profiling.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/commands.md", "docs/profiling.md", "docs/workloads.md"]
+)
 def test_commands(page, recloom, log, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pyarrow.csv.write_csv(log[:600], "clicks.csv")

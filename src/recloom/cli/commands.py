@@ -126,6 +126,9 @@ def train(
     profile: Annotated[
         bool, Option("--profile", help="Trace 20 steps, for `recloom trace` and the report.")
     ] = False,
+    record_workload: Annotated[
+        bool, Option("--record-workload", help="Summarise the lookups, for `recloom replay`.")
+    ] = False,
 ) -> None:
     """Train a model, and keep the best one in a new folder."""
     from recloom.cli.training import run_training
@@ -144,6 +147,7 @@ def train(
         "training.init_from": init_from,
         "run.checkpoint_every": checkpoint_every,
         "run.profile": profile or None,
+        "run.record_workload": record_workload or None,
     }
     check_run_folder(out, resume)
     run_training(job_config(out, resume, config, assignments or (), flags), out, resume)
@@ -223,3 +227,74 @@ def trace(
         print(json.dumps(summary))
     else:
         trace_output.show_trace(summary)
+
+
+@app.command()
+def replay(
+    file: Annotated[
+        Path,
+        Argument(metavar="WORKLOAD", help="A workload, FBGEMM's TBEDataConfig JSON, or a RUN."),
+    ],
+    index_dtype: Annotated[
+        list[str] | None, Option(metavar="A,B", help="int32 or int64. [default: as recorded]")
+    ] = None,
+    table_dtype: Annotated[
+        list[str] | None,
+        Option(
+            metavar="A,B", help="float32, bfloat16, float16, int8, int4. [default: as recorded]"
+        ),
+    ] = None,
+    optimizer: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Such as SGD. [default: RowwiseAdagrad]")
+    ] = None,
+    threads: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Thread counts. [default: PyTorch's]")
+    ] = None,
+    peers: Annotated[
+        list[str] | None,
+        Option(metavar="A,B", help="Also time fbgemm, or pytorch (nn.EmbeddingBag)."),
+    ] = None,
+    scale_rows: Annotated[float, Option(metavar="X", help="Multiply each table's rows.")] = 1,
+    scale_batch: Annotated[float, Option(metavar="X", help="Multiply the batch size.")] = 1,
+    seconds: Annotated[float, Option(metavar="X", help="The least time to measure for.")] = 3,
+    batches: Annotated[int, Option(metavar="N", help="How many batches to rotate.")] = 16,
+    seed: Annotated[int, Option(metavar="N", help="Decides the batches.")] = 0,
+    trace_file: Annotated[
+        Path | None, Option("--trace", metavar="FILE", help="Also write a trace to this new file.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Benchmark the embedding operator on a workload.
+
+    Give several values, as in --index-dtype int32,int64, to compare all their combinations.
+    """
+    from recloom.cli import output, replay_output
+    from recloom.job.run_files import workload_of
+
+    if trace_file is not None and trace_file.exists():
+        raise UserError(f"{trace_file} already exists. Choose another --trace, or remove it.")
+    if bad := [count for count in _listed(threads) if not count.isdecimal()]:
+        raise UserError(f"--threads takes whole numbers, as in 1,2; got {bad[0]!r}.")
+    with output.working("Replaying"):
+        from recloom import workload
+
+        report = workload.replay(
+            workload.Workload.load(workload_of(file)).scaled(rows=scale_rows, batch=scale_batch),
+            index_dtypes=_listed(index_dtype),
+            table_dtypes=_listed(table_dtype),
+            optimizers=_listed(optimizer),
+            threads=[*map(int, _listed(threads))],
+            peers=_listed(peers),
+            seconds=seconds,
+            batches=batches,
+            seed=seed,
+            trace=trace_file,
+        )
+    if as_json:
+        print(json.dumps(report))
+    else:
+        replay_output.show_replay(report)
+
+
+def _listed(values: list[str] | None) -> list[str]:
+    return [part.strip() for value in values or () for part in value.split(",")]

@@ -27,6 +27,14 @@ def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
+def figures(first: str, *others: str) -> Table:
+    """A table with a column of names, and then columns of numbers."""
+    table = Table(first, box=None, pad_edge=False)
+    for title in others:
+        table.add_column(title, justify="right", no_wrap=True)
+    return table
+
+
 def note(text: str) -> None:
     console(stderr=True).print(text, soft_wrap=True)
 

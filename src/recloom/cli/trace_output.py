@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rich.table import Table
-
-from recloom.cli.output import console, printable
+from recloom.cli.output import console, figures, printable
 
 _NAME_WIDTH = 70
 _MOST_UNFINISHED = 20
@@ -18,13 +16,13 @@ def show_trace(summary: Mapping[str, Any]) -> None:
         out.print(f"{steps:,} step{'s' * (steps > 1)}, {summary['step_ms']:,.2f} ms a step{over}:")
     else:
         out.print(f"No steps are marked. The capture took {summary['step_ms']:,.2f} ms{over}:")
-    table = _table("Part", "ms", "Share")
+    table = figures("Part", "ms", "Share")
     for key, time in summary["parts_ms"].items():
         share = time / summary["step_ms"] if summary["step_ms"] else 0
         table.add_row(key.replace("_", " ").capitalize(), f"{time:,.2f}", f"{share:.1%}")
     out.print(table)
 
-    table = _table("Top spans by self time", "Kind", "Calls", "Total ms")
+    table = figures("Top spans by self time", "Kind", "Calls", "Total ms")
     for span in summary["top_spans"]:
         table.add_row(
             _short(span["name"]), span["kind"], f"{span['calls']:,}", f"{span['self_ms']:,.2f}"
@@ -32,7 +30,7 @@ def show_trace(summary: Mapping[str, Any]) -> None:
     out.print("", table)
 
     if len(ranks) > 1:
-        table = _table("Rank", "Steps", "Step ms", "Communication ms")
+        table = figures("Rank", "Steps", "Step ms", "Communication ms")
         for rank in ranks:
             times = (f"{x:,.2f}" for x in (rank["step_ms"], rank["parts_ms"]["communication"]))
             table.add_row(str(rank["rank"]), str(rank["steps"]), *times)
@@ -50,13 +48,6 @@ def show_trace(summary: Mapping[str, Any]) -> None:
     for caveat in summary["caveats"]:
         out.print(caveat, soft_wrap=True)
     out.print(f"\n{summary['bottleneck']}", soft_wrap=True)
-
-
-def _table(first: str, *others: str) -> Table:
-    table = Table(first, box=None, pad_edge=False)
-    for title in others:
-        table.add_column(title, justify="right", no_wrap=True)
-    return table
 
 
 def _short(name: str) -> str:

@@ -17,6 +17,8 @@ from recloom.errors import suggest
 from recloom.profiler import annotate
 
 BadIds = Literal["raise", "skip"]
+# Is shown each checked call, with the dtypes that its indices and offsets came in.
+Observer = Callable[[Lookups, torch.dtype, torch.dtype], None]
 
 
 class TableModule(nn.Module):
@@ -97,6 +99,7 @@ class Operator(nn.Module):
         self._features = features
         self._output_dtype = torch.float32
         self._checked: tuple[list[int], Tables] | None = None
+        self._observers: tuple[Observer, ...] = ()
         for table in features.tables:
             if table.rows - 1 > torch.iinfo(index_dtype).max:
                 raise ValueError(
@@ -182,6 +185,8 @@ class Operator(nn.Module):
                     raise inputs.bad_id_error(lookups, indices)
                 self.skipped_ids += lookups.skipped
             output = self._look_up(kernels, lookups, tables, weights)
+        for observer in self._observers:
+            observer(lookups, indices.dtype, offsets.dtype)
         if self._output_dtype != torch.float32:
             output = output.to(self._output_dtype)
         return output, lookups.layout
@@ -211,7 +216,7 @@ class Operator(nn.Module):
         return tables
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_checked": None}
+        return {**super().__getstate__(), "_checked": None, "_observers": ()}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Follow `.to()` and its kin: the output takes a dtype that the whole model is given."""

@@ -128,6 +128,16 @@ class RunSettings(Section):
     """Write a trace to RUN/traces, from the eleventh step."""
     profile_steps: Count = 20
     """How many steps it covers."""
+    record_workload: bool = False
+    """Summarise the embedding lookups in RUN/workload.json, for `recloom replay`."""
+    record_start: CountOrOff = 0
+    """The first batch to record, counted from 0."""
+    record_end: CountOrOff = 0
+    """The last one that may be; 0 is no limit."""
+    record_interval: Count = 1000
+    """Of each so many batches, record the first 16."""
+    threads: Annotated[int, Field(ge=0, le=1024)] = 0
+    """How many threads to train on; 0 leaves that to PyTorch."""
     hooks: list[HookSettings] = Field(default=[])
     """Your own, as "module:Class" or { path = "module:Class", args = { x = 1 } }."""
 

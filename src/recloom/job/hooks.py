@@ -8,7 +8,7 @@ from pathlib import Path
 
 from recloom import train
 from recloom.errors import UserError
-from recloom.job.config import Config, HookSettings
+from recloom.job.config import Config, HookSettings, RunSettings
 from recloom.job.report.facts import BestCurves
 from recloom.job.run_files import (
     BEST,
@@ -18,6 +18,7 @@ from recloom.job.run_files import (
     TENSORBOARD,
     TRACES,
     WEIGHTS,
+    WORKLOAD,
 )
 from recloom.train import Hook
 from recloom.train.hooks.profile import REQUEST, USUAL_STEPS
@@ -47,12 +48,24 @@ class JobHooks:
             BestCurves(folder / BEST),
             self.time_limit,
             train.Profile(folder / TRACES, profiled, request=folder / REQUEST),
+            _workload_hook(run, folder) if run.record_workload else None,
             *map(_users_hook, run.hooks),
             train.Checkpoint(
                 folder / CHECKPOINTS, every=run.checkpoint_every or None, keep=run.keep_checkpoints
             ),
         ]
         self.all = [hook for hook in hooks if hook is not None]
+
+
+def _workload_hook(run: RunSettings, folder: Path) -> Hook:
+    if 0 < run.record_end < run.record_start:
+        raise UserError("run.record_end is before run.record_start. Raise it, or set it to 0.")
+    return train.RecordWorkload(
+        folder / WORKLOAD,
+        start=run.record_start,
+        end=run.record_end or None,
+        interval=run.record_interval,
+    )
 
 
 def _users_hook(settings: HookSettings) -> Hook:

@@ -10,7 +10,7 @@ FORMAT = 1
 MANIFEST, CONFIG, WEIGHTS = "run.json", "config.toml", "model.safetensors"
 CACHE, CHECKPOINTS = "cache", "checkpoints"
 HISTORY, PREDICTIONS, TENSORBOARD = "history.jsonl", "predictions.parquet", "tensorboard"
-BEST, REPORT, TRACES = "best.json", "report.html", "traces"
+BEST, REPORT, TRACES, WORKLOAD = "best.json", "report.html", "traces", "workload.json"
 METRIC_TITLES = {"auc": "AUC", "logloss": "Log loss", "ne": "NE", "calibration": "Calibration"}
 _FIELDS = {"columns": list, "headerless": bool, "data": dict, "facts": dict}
 
@@ -33,12 +33,20 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def traces_of(path: Path) -> Path:
-    """A run folder stands for its traces, and any other path for itself."""
+    return _part_of(path, TRACES, "--profile")
+
+
+def workload_of(path: Path) -> Path:
+    return _part_of(path, WORKLOAD, "--record-workload")
+
+
+def _part_of(path: Path, name: str, flag: str) -> Path:
+    """A run folder stands for that part of it, and any other path for itself."""
     if not (path / MANIFEST).is_file():
         return path
-    if not (path / TRACES).is_dir():
-        raise UserError(f"{path} has no traces. Train with --profile.")
-    return path / TRACES
+    if not (path / name).exists():
+        raise UserError(f"{path} has no {name}. Train with {flag}.")
+    return path / name
 
 
 def damaged_error(folder: Path, cause: object) -> UserError:

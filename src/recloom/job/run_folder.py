@@ -29,6 +29,7 @@ from recloom.train.storage.folder import checkpoints_in
 
 _BEFORE_TRAINING = (MANIFEST, CONFIG, *Encoder.FILES)
 _OUTPUTS = (CHECKPOINTS, run_files.HISTORY, run_files.PREDICTIONS, run_files.TENSORBOARD)
+_WORTH_KEEPING = (WEIGHTS, run_files.TRACES, run_files.WORKLOAD)
 
 
 def has_checkpoint(folder: Path) -> bool:
@@ -51,7 +52,7 @@ def writing_to(folder: Path, resume: bool) -> Iterator[Path]:
             yield folder / CACHE
         finally:
             _remove(folder / CACHE)
-            saved = any((folder / name).exists() for name in (WEIGHTS, run_files.TRACES))
+            saved = any((folder / name).exists() for name in _WORTH_KEEPING)
             if not (was_a_run or saved or has_checkpoint(folder)):
                 for name in (*_BEFORE_TRAINING, *_OUTPUTS, LOCK):
                     _remove(folder / name)

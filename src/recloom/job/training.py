@@ -40,6 +40,8 @@ def train(
 ) -> Outcome:
     config = inputs.config
     _require_a_table(config)
+    if config.run.threads:
+        torch.set_num_threads(config.run.threads)
     metrics, hooks = build_metrics(config), JobHooks(config, folder)
     with run_folder.writing_to(folder, resume) as cache:
         described, files = (folder / MANIFEST).exists(), continuing.fingerprints(config)

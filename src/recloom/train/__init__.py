@@ -13,6 +13,7 @@ from recloom.train.hooks.precise_batch_norm import PreciseBatchNorm
 from recloom.train.hooks.predictions import Predictions
 from recloom.train.hooks.profile import Profile
 from recloom.train.hooks.progress_bar import ProgressBar
+from recloom.train.hooks.record_workload import RecordWorkload
 from recloom.train.hooks.tensorboard import TensorBoard
 from recloom.train.hooks.time_limit import TimeLimit
 from recloom.train.hooks.weight_average import WeightAverage
@@ -35,6 +36,7 @@ __all__ = [
     "Predictions",
     "Profile",
     "ProgressBar",
+    "RecordWorkload",
     "Run",
     "StepResult",
     "TensorBoard",

@@ -1,0 +1,89 @@
+"""From a tally to a workload."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from recloom.embedding import Table
+from recloom.workload import completion, fitting
+from recloom.workload.fields import Details, FeatureDetails, PoolingParams, Reuse
+from recloom.workload.histograms import Floats, from_bins, short
+from recloom.workload.tally import Tally
+from recloom.workload.workload import Workload
+
+
+def describe(tally: Tally, tables: Sequence[Table], table_map: Sequence[int]) -> Workload:
+    rows = [tables[table].rows for table in table_map]
+    bags, ids = tally.lengths.sum(2)
+    windows = tally.windows.distinct(tally.batches)
+    features = [
+        FeatureDetails(
+            lengths=from_bins(tally.lengths[:, f], per=bags[f]) if ids[f] else (),
+            reuse=_reuse(tally, windows, f, rows[f]) if ids[f] else None,
+        )
+        for f in range(len(rows))
+    ]
+    wide_indices = tally.wide_indices or max(rows) > 2**31
+    dtypes = {
+        "index_dtype": "torch.int64" if wide_indices else "torch.int32",
+        "offset_dtype": "torch.int64" if tally.wide_offsets else "torch.int32",
+    }
+    fits = [
+        fitting.fit(own.reuse, size, tally.batches) | dtypes
+        for own, size in zip(features, rows, strict=True)
+    ]
+    details = {
+        "batches": tally.batches,
+        "tables": [
+            {"name": t.name, "pooling": t.pooling, "dtype": str(t.dtype).removeprefix("torch.")}
+            for t in tables
+        ],
+        "features": features,
+    }
+    sizes = [_batch_size(*tally.sizes[:, f]) for f in range(len(rows))]
+    return Workload.model_validate(
+        {
+            **completion.table_fields([(t.rows, t.dim) for t in tables], table_map),
+            "weighted": tally.weighted,
+            "use_cpu": tally.on_cpu,
+            "batch_params": completion.batch_params(sizes),
+            "pooling_params": _pooling_params(*tally.lengths),
+            # FBGEMM reads this only without the list, and then draws every feature from it.
+            "indices_params": fits[int(ids.argmax())],
+            "indices_params_list": fits,
+            "recloom": Details.model_validate(details),
+        }
+    )
+
+
+def _batch_size(batches: Floats, bags: Floats) -> int:
+    """The size that most batches had, so that an epoch's short last one does not count; or else
+    the mean."""
+    usual = batches > batches.sum() / 2
+    counted = usual if usual.any() else batches > 0
+    return max(1, round(float(bags[counted].sum() / batches[counted].sum())))
+
+
+def _reuse(tally: Tally, windows: Mapping[int, Floats], feature: int, rows: int) -> Reuse:
+    repeats = from_bins(tally.repeats[:, feature], per=tally.batches)
+    one = sum(amount for _, amount in repeats)  # exact, so it bounds the sketches' estimates
+    return Reuse(
+        repeats=repeats,
+        windows=tuple(
+            (length, short(min(max(distinct[feature], one), one * length, rows)))
+            for length, distinct in windows.items()
+        ),
+        overlap=short(tally.overlap[feature] / tally.batches),
+    )
+
+
+def _pooling_params(bags: Floats, ids: Floats) -> PoolingParams:
+    mean = ids.sum() / bags.sum()
+    variance = (bags * (ids / np.maximum(bags, 1) - mean) ** 2).sum() / bags.sum()
+    return PoolingParams(
+        L=max(1, math.ceil(mean)),
+        sigma_L=math.ceil(math.sqrt(variance)),
+        length_distribution="normal",
+        Ls=tuple(map(short, ids.sum(1) / np.maximum(bags.sum(1), 1))),
+    )

@@ -1,0 +1,124 @@
+"""Watching an operator's calls."""
+
+import threading
+import warnings
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from recloom.embedding.base import Operator
+from recloom.embedding.kernels.interface import Lookups
+from recloom.profiler import annotate
+from recloom.workload.describing import describe
+from recloom.workload.tally import Tally
+from recloom.workload.workload import Workload
+
+
+class WorkloadRecorder:
+    """Summarises the batches that an operator looks up, in memory that does not grow.
+
+        with WorkloadRecorder(op) as recorder:
+            op(indices, offsets)
+        recorder.workload().save("workload.json")
+
+    A batch that cannot be recorded gives a warning, and is looked up all the same.
+
+    Args:
+        module: An operator, a collection, or any module that holds exactly one operator.
+        start: The first call to record, counted from 0.
+        end: The last call that may be recorded. By default there is none.
+        interval: Record one call in so many.
+        burst: Record so many calls in a row each time, which shows what neighbours have in common.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        start: int = 0,
+        end: int | None = None,
+        interval: int = 1,
+        burst: int = 1,
+    ) -> None:
+        check_timing(start, end, interval, burst)
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"Expected an operator or a module, got {type(module).__name__}.")
+        operators = [child for child in module.modules() if isinstance(child, Operator)]
+        if len(operators) != 1:
+            raise ValueError(
+                f"{type(module).__name__} holds {len(operators)} embedding operators. Pass the one "
+                "BatchedEmbedding or EmbeddingCollection to record."
+            )
+        [self._operator] = operators
+        self._start, self._end, self._interval, self._burst = start, end, interval, burst
+        self._tally = Tally(self._operator.feature_table_map)
+        self._calls = 0
+        self._warned = False
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self.attach()
+
+    def __exit__(self, *exception: object) -> None:
+        self.detach()
+
+    def attach(self) -> Self:
+        """Start watching, or go on. Only calls that are watched are counted."""
+        self.detach()
+        self._operator._observers += (self._observe,)
+        return self
+
+    def detach(self) -> None:
+        watching = self._operator._observers
+        self._operator._observers = tuple(each for each in watching if each != self._observe)
+
+    @property
+    def recorded(self) -> int:
+        """How many batches have been recorded."""
+        return self._tally.batches
+
+    def workload(self) -> Workload:
+        """The summary of all the batches so far."""
+        with self._lock:
+            if not self.recorded:
+                raise RuntimeError(
+                    f"No batch was recorded in {self._calls} calls, with start={self._start}. Call "
+                    "the operator while the recorder is attached."
+                )
+            return describe(self._tally, self._operator.tables, self._operator.feature_table_map)
+
+    def _state_dict(self) -> dict[str, Any]:
+        return {"calls": self._calls, **self._tally.state_dict()}
+
+    def _load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._tally.load_state_dict(state)
+        self._calls = state["calls"]
+
+    def _observe(self, lookups: Lookups, indices: torch.dtype, offsets: torch.dtype) -> None:
+        with self._lock:
+            call, self._calls = self._calls, self._calls + 1
+            due = call >= self._start and (call - self._start) % self._interval < self._burst
+            has_bags = len(lookups.offsets) > 1
+            if not (due and has_bags) or (self._end is not None and call > self._end):
+                return
+            try:
+                with annotate("recloom.record_workload"):
+                    self._tally.add(lookups, indices, offsets)
+            except Exception as error:
+                if not self._warned:
+                    self._warned = True
+                    warnings.warn(
+                        f"Call {call} could not be recorded, and the workload will lack it and any "
+                        f"others that fail: {error!r}",
+                        stacklevel=1,
+                    )
+
+
+def check_timing(start: int, end: int | None, interval: int, burst: int) -> None:
+    limits = ("start", start, 0), ("interval", interval, 1), ("burst", burst, 1)
+    for name, value, least in (*limits, ("end", start if end is None else end, start)):
+        if not isinstance(value, Integral) or int(value) < least:
+            raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")

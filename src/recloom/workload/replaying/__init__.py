@@ -1,0 +1,1 @@
+"""Timing a workload's batches on the operator, and on its peers."""
