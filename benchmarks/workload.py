@@ -1,4 +1,4 @@
-"""How close a replay comes to the recorded batches, beside FBGEMM's; and what recording costs.
+"""How close a replay comes to the recorded batches, beside FBGEMM's.
 
 python -m benchmarks.workload [FOLDER]
 
@@ -6,10 +6,11 @@ FOLDER holds criteo/ and movietweetings/, and adds those data sets.
 """
 
 import argparse
+import contextlib
 import logging
+import os
 import tempfile
 from pathlib import Path
-from time import perf_counter
 from unittest import mock
 
 import numpy as np
@@ -20,10 +21,8 @@ import torch
 from fbgemm_gpu.tbe.bench.tbe_data_config_bench_helper import generate_requests
 from fbgemm_gpu.tbe.monitoring.bench_params_reporter import TBEBenchmarkParamsReporter
 
-from benchmarks.embedding import case
 from benchmarks.report import print_header, print_row
-from recloom import train
-from recloom.embedding import BatchedEmbedding, RowwiseAdagrad, Table
+from recloom.embedding import BatchedEmbedding, Table
 from recloom.workload import WorkloadRecorder
 from recloom.workload.replaying.settings import Model
 from recloom.workload.replaying.sides import Recloom
@@ -93,6 +92,20 @@ def statistics(batches, features):
     return np.array(result)
 
 
+@contextlib.contextmanager
+def quiet():
+    """FBGEMM's generator prints its timings from C++, past sys.stdout."""
+    kept = os.dup(1)
+    with Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+@quiet()
 def fbgemm_replay(workload, batch):
     """Its reporter describes one batch."""
     with tempfile.TemporaryDirectory() as folder:
@@ -143,36 +156,6 @@ def fbgemm_by_feature(workload, batch):
     return batches
 
 
-def recording_cost(name, steps=2000):
-    """The hook's share of a run that has nothing but embeddings, which is its worst case."""
-    workload, _ = case(name)
-    operator, batches, spent = workload.operator(), list(workload.batches(8)), []
-
-    def step(model, batch):
-        return train.StepResult(model(*batch).sum())
-
-    def timed(function):
-        def call(*arguments):
-            start = perf_counter()
-            function(*arguments)
-            spent.append(perf_counter() - start)
-
-        return call
-
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(WorkloadRecorder, "_observe", timed(WorkloadRecorder._observe)),
-    ):
-        hook = train.RecordWorkload(Path(folder) / "workload.json")
-        hook.on_end = timed(hook.on_end)
-        trainer = train.Trainer(operator, step, [RowwiseAdagrad(operator)], hooks=[hook])
-        start = perf_counter()
-        trainer.fit(batches * (steps // 8))
-        seconds = perf_counter() - start
-    cells = f"{seconds:.1f}", f"{sum(spent[:-1]):.3f}", f"{spent[-1]:.3f}"
-    print_row(name, *cells, f"{sum(spent) / seconds:.1%}")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path)
@@ -185,9 +168,6 @@ def main():
             compare(f"Zipf {exponent}, 1e{power} rows", *zipf_case(10**power, exponent))
     for name, real in real_cases(folder) if folder else ():
         compare(name, *real)
-    print_header("Workload", "2,000 steps, s", "Recording, s", "Fitting and writing, s", "Share")
-    for name in ("small", "onehot", "multihot"):
-        recording_cost(name)
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ class RunSettings(Section):
     """The first batch to record, counted from 0."""
     record_end: CountOrOff = 0
     """The last one that may be; 0 is no limit."""
-    record_interval: Count = 1000
+    record_interval: Count = 2000
     """Of each so many batches, record the first 16."""
     threads: Annotated[int, Field(ge=0, le=1024)] = 0
     """How many threads to train on; 0 leaves that to PyTorch."""

@@ -37,7 +37,7 @@ class RecordWorkload(Hook):
         *,
         start: int = 0,
         end: int | None = None,
-        interval: int = 1000,
+        interval: int = 2000,
         burst: int = 16,
     ) -> None:
         from recloom.workload.recorder import check_timing  # loads pydantic, which few runs need
