@@ -81,6 +81,13 @@ def test_peers(recloom, file, changes):
     assert "FBGEMM cannot run Adam on a CPU." in out
 
 
+def test_pytorch_names_shared_float16_tables(recloom, file):
+    options = "--peers", "pytorch", "--table-dtype", "float16,bfloat16"
+    out = recloom("replay", file(feature_table_map=[0, 0]), *QUICK, *options).out
+    assert out.count("x)") == 1
+    assert "PyTorch cannot run shared float16 tables" in out
+
+
 def test_the_trace_holds_each_setting(recloom, file, tmp_path):
     recloom(
         "replay", file(), *QUICK, "--index-dtype", "int32,int64", "--trace", tmp_path / "t.json"

@@ -23,10 +23,10 @@ def replayed(ids, rows, /, **scaling):
     return [indices.tolist() for indices, _, _ in workload.batches(16)]
 
 
-def assert_faithful(replay, real):
+def assert_faithful(replay, real, within=(0.03, 0.06)):
     (one, many), (real_one, real_many) = distinct_shares(replay), distinct_shares(real.tolist())
-    assert one == pytest.approx(real_one, 0.03)
-    assert many == pytest.approx(real_many, 0.06)
+    assert one == pytest.approx(real_one, within[0])
+    assert many == pytest.approx(real_many, within[1])
 
 
 @pytest.mark.parametrize("rows", [10**3, 10**5, 10**7])
@@ -68,11 +68,18 @@ def test_traffic_that_independent_draws_cannot_give(name):
     assert_faithful(replayed(ids.astype(int), rows), ids)
 
 
-def test_an_epochs_short_last_batch_does_not_set_the_size():
-    ids = zipf_ids(10**5, 1.1, (16, 400))
-    replay = replayed([*ids, ids[0, :9]], 10**5)
-    assert {len(own) for own in replay} == {400}
-    assert_faithful(replay, ids)
+@pytest.mark.parametrize(("usual", "odd"), [(1024, 33), (1024, 600), (256, 1024), (64, 4096)])
+@pytest.mark.parametrize(("rows", "exponent"), [(1000, 0), (10**5, 1.1)])
+@pytest.mark.parametrize("first", [0, 4])
+def test_odd_batches_set_neither_the_size_nor_the_reuse(usual, odd, rows, exponent, first):
+    """Such as an epoch's short last one."""
+    sizes = [odd if batch % 5 == first else usual for batch in range(80)]
+    ids = zipf_ids(rows, exponent, sum(sizes))
+    replay = replayed(np.split(ids, np.cumsum(sizes)[:-1]), rows)
+    assert {len(own) for own in replay} == {usual}
+    # Windows with and without a huge batch average to less than one of their mean size holds.
+    within = (0.05, 0.1) if odd > 4 * usual else (0.03, 0.06)
+    assert_faithful(replay, ids[: 16 * usual].reshape(16, usual), within)
 
 
 @pytest.mark.parametrize("factor", [0.25, 4])

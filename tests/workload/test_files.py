@@ -6,7 +6,7 @@ import pytest
 
 from recloom.errors import UserError
 from recloom.workload import Workload
-from tests.workload.traffic import fields
+from tests.workload.traffic import fields, joined, operator, record, single
 
 
 @pytest.fixture
@@ -127,6 +127,23 @@ def test_what_has_no_effect_is_pointed_out(load):
         load(fields(Ess=[1, 2]))
     with pytest.warns(UserWarning, match="E is 1000, which is not a mean of Es"):
         assert load(fields(Es=[5, 6])).Es == (5, 6)
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value", "source"),
+    [
+        (None, "E", 1000, "Es"),
+        (None, "mixed_dim", True, "Ds"),
+        ("batch_params", "sigma_B", 100, "Bs"),
+        ("pooling_params", "L", 8, "Ls"),
+        ("indices_params", "zipf_s", 3, "indices_params_list"),
+    ],
+)
+def test_an_edit_to_a_recording_that_has_no_effect_warns(load, part, name, value, source):
+    content = record(operator(3, 5000), [joined([single([1]), ([9], range(9))])]).model_dump()
+    (content[part] if part else content)[name] = value
+    with pytest.warns(UserWarning, match=f"{source} decides"):
+        load(content)
 
 
 def test_too_large_is_refused_before_allocating(load):

@@ -47,6 +47,7 @@ def calls(draw):
     return rows, table_map, batches
 
 
+@pytest.mark.filterwarnings("error:The workload")
 @given(
     calls(), st.sampled_from(["sum", "mean", "none"]), st.sampled_from([torch.int32, torch.int64])
 )
@@ -68,10 +69,14 @@ def test_any_calls_are_counted_saved_and_replayed(tmp_path, calls, pooling, dtyp
         assert workload.batch_params.Bs[feature] == max(1, size)
         reuse = workload.recloom.features[feature].reuse
         distinct = sum(amount for _, amount in reuse.repeats) if lookups else 0
-        assert distinct == pytest.approx(sum(map(len, counts)) / len(own), 1e-5)
-    workload.save(tmp_path / "w.json")
-    assert Workload.load(tmp_path / "w.json") == workload
+        means = [np.mean([*map(len, counts)])]
+        if times > len(own) / 2:  # the usual size counts from when it took the lead
+            found = [len(c) for c, bags in zip(counts, own, strict=True) if len(bags) == usual]
+            means = [np.mean(found[first:]) or means[0] for first in range(times)]
+        assert distinct in [pytest.approx(mean, 1e-5) for mean in means]
     for each in (workload, workload.scaled(batch=3.3), workload.scaled(rows=0.4, batch=0.5)):
+        each.save(tmp_path / "w.json")
+        assert Workload.load(tmp_path / "w.json") == each
         rebuilt = each.operator()
         for batch in each.batches(5):
             assert (batch[0].dtype, batch[1].dtype, batch[2]) == (dtype, dtype, None)
@@ -84,10 +89,10 @@ def test_windows_are_counted_within_the_sketchs_error(per_batch):
     workload = record(operator(10**6), [joined([single(own)]) for own in ids])
     windows = dict(workload.recloom.features[0].reuse.windows)
     assert list(windows) == [4, 16, 64, 70]
-    for length, distinct in windows.items():
+    for length in (4, 16, 64, 70):
         starts = range(0, 71 - length, length)
         exact = np.mean([len(np.unique(ids[start : start + length])) for start in starts])
-        assert distinct == pytest.approx(exact, 0.04)
+        assert windows[length] == pytest.approx(exact, 0.04)
 
 
 @pytest.mark.parametrize(
@@ -129,6 +134,16 @@ def test_recording_changes_neither_inputs_nor_results():
     assert batch[0].tolist() == [8, 1, 5, 1]
 
 
+def test_a_model_that_holds_its_recorder_can_be_copied():
+    model, batch = nn.ModuleList([operator(9)]), joined([single([1])])
+    model.recorder = WorkloadRecorder(model).attach()
+    model[0](*batch)
+    twin = copy.deepcopy(model)
+    with twin.recorder:
+        twin[0](*batch)
+    assert (model.recorder.recorded, twin.recorder.recorded) == (1, 2)
+
+
 def test_collections_and_quantized_tables():
     collection = EmbeddingCollection([Table("item", 50, 4)], {"item": "item", "seen": "item"})
     batch = SparseBatch.from_lists({"seen": [[1, 2, 3], []], "item": [[1], [2]]})
@@ -159,6 +174,10 @@ def test_a_failure_warns_once_and_loses_only_its_batches():
 
 
 def test_mistakes():
+    with WorkloadRecorder(op := operator(3), start=5) as recorder:
+        op(*joined([single([1])]))
+    with pytest.raises(RuntimeError, match="Lower start"):
+        recorder.workload()
     with pytest.raises(ValueError, match="holds 2 embedding operators"):
         WorkloadRecorder(nn.ModuleList([operator(3), operator(3)]))
     with pytest.raises(ValueError, match="end must be a whole number of at least 5"):

@@ -106,6 +106,7 @@ def _config_lines(results: Sequence[Result], best: Result) -> str:
         lines.append("# Its lead over the next is within its own spread.")
     if any(result[key] != best[key] for result in rivals for key in ("table_dtype", "optimizer")):
         lines.append("# Table dtypes and optimizers change the model: check its quality too.")
+    lines.append("# Put each line under its section, if your config already has that one.")
     sections = {
         "data": {"index_dtype": best["index_dtype"], "offset_dtype": best["offset_dtype"]},
         "model": {"table_dtype": best["table_dtype"]},

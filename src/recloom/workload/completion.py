@@ -71,6 +71,10 @@ def batch_params(sizes: Sequence[int]) -> BatchParams:
     )
 
 
+def mean_length(sizes: Sequence[int], lengths: Sequence[float]) -> int:
+    return max(1, math.ceil(round(fmean(lengths, sizes), 6)))
+
+
 def _specs(config: DataConfig, table_map: Sequence[int]) -> tuple[tuple[int, int], ...]:
     reader = {table: feature for feature, table in enumerate(table_map)}
     readers = [reader[table] for table in range(len(reader))]

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 
+from recloom.workload import completion
 from recloom.workload.fields import DataConfig, IndicesParams, Reuse
 
 _ROUNDING = 1e-4  # FBGEMM keeps probabilities as float32, and measurements have six digits
@@ -102,19 +103,31 @@ def _reuse_problems(name: str, reuse: Reuse, rows: int) -> Iterator[str]:
         yield f"{name} counts {most:,.0f} distinct rows, but Es gives the table {rows:,}. {fix}"
 
 
-def warn_of_overruled_means(config: DataConfig) -> None:
+def warn_of_overruled_fields(config: DataConfig) -> None:
     """FBGEMM's own tools write these, so they are no error; but one may be a user's edit."""
+    for problem, source in _overruled(config):
+        warnings.warn(f"The workload's {problem} {source}. {source} decides.", stacklevel=1)
+
+
+def _overruled(config: DataConfig) -> Iterator[tuple[str, str]]:
     batch, pooling = config.batch_params, config.pooling_params
-    pairs: list[tuple[str, int, str, Sequence[float]]] = [
-        ("E", config.E, "Es", config.Es),
-        ("D", config.D, "Ds", config.Ds),
-        ("batch_params.B", batch.B, "Bs", batch.Bs),
-        ("pooling_params.L", pooling.L, "Ls", pooling.Ls),
+    tables = completion.table_fields(config.embedding_specs, config.feature_table_map)
+    sizes, length = completion.batch_params(batch.Bs), completion.mean_length(batch.Bs, pooling.Ls)
+    means: list[tuple[str, int, int, str, Sequence[float]]] = [
+        ("E", config.E, tables["E"], "Es", config.Es),
+        ("D", config.D, tables["D"], "Ds", config.Ds),
+        ("batch_params.B", batch.B, sizes.B, "Bs", batch.Bs),
+        ("pooling_params.L", pooling.L, length, "Ls", pooling.Ls),
     ]
-    for name, mean, source, values in pairs:
-        if not math.floor(min(values)) <= mean <= max(1, math.ceil(max(values))):
-            warnings.warn(
-                f"The workload's {name} is {mean}, which is not a mean of {source}. {source} "
-                "decides.",
-                stacklevel=1,
-            )
+    # Other writers average in other ways. Only in a recording is every difference an edit.
+    recorded = config.recloom.batches > 0
+    for name, mean, exact, source, values in means:
+        possible = math.floor(min(values)) <= mean <= max(1, math.ceil(max(values)))
+        if not (mean == exact if recorded else possible):
+            yield f"{name} is {mean}, which is not a mean of", source
+    if recorded and config.mixed_dim != tables["mixed_dim"]:
+        yield "mixed_dim does not agree with", "Ds"
+    if recorded and batch.sigma_B != sizes.sigma_B:
+        yield "batch_params.sigma_B does not agree with", "Bs"
+    if recorded and config.indices_params not in config.indices_params_list:
+        yield "indices_params is not an entry of", "indices_params_list"

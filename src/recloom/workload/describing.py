@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from recloom.embedding import Table
 from recloom.workload import completion, fitting
 from recloom.workload.fields import Details, FeatureDetails, PoolingParams, Reuse
 from recloom.workload.histograms import Floats, from_bins, short
 from recloom.workload.tally import Tally
+from recloom.workload.usual import UsualBatches
 from recloom.workload.workload import Workload
 
 
@@ -48,7 +50,7 @@ def describe(tally: Tally, tables: Sequence[Table], table_map: Sequence[int]) ->
             "weighted": tally.weighted,
             "use_cpu": tally.on_cpu,
             "batch_params": completion.batch_params(sizes),
-            "pooling_params": _pooling_params(*tally.lengths),
+            "pooling_params": _pooling_params(tally.lengths, sizes),
             # FBGEMM reads this only without the list, and then draws every feature from it.
             "indices_params": fits[int(ids.argmax())],
             "indices_params_list": fits,
@@ -57,33 +59,49 @@ def describe(tally: Tally, tables: Sequence[Table], table_map: Sequence[int]) ->
     )
 
 
+def _majority(batches: Floats) -> NDArray[np.bool_]:
+    majority: NDArray[np.bool_] = batches > batches.sum() / 2
+    return majority
+
+
 def _batch_size(batches: Floats, bags: Floats) -> int:
     """The size that most batches had, so that an epoch's short last one does not count; or else
     the mean."""
-    usual = batches > batches.sum() / 2
+    usual = _majority(batches)
     counted = usual if usual.any() else batches > 0
     return max(1, round(float(bags[counted].sum() / batches[counted].sum())))
 
 
 def _reuse(tally: Tally, windows: Mapping[int, Floats], feature: int, rows: int) -> Reuse:
-    repeats = from_bins(tally.repeats[:, feature], per=tally.batches)
+    batches, bags = tally.sizes[:, feature]
+    source: Tally | UsualBatches = tally
+    count, scale = tally.batches, 1.0
+    if _majority(batches).any() and tally.usual.repeats[:, feature].any():
+        source, count = tally.usual, tally.usual.count[feature]
+        # Windows hold batches of every size, so their lengths are restated in usual ones.
+        scale = bags.sum() / tally.batches / _batch_size(batches, bags)
+    repeats = from_bins(source.repeats[:, feature], per=count)
     one = sum(amount for _, amount in repeats)  # exact, so it bounds the sketches' estimates
+    spans = {short(length * scale): distinct[feature] for length, distinct in windows.items()}
     return Reuse(
         repeats=repeats,
         windows=tuple(
-            (length, short(min(max(distinct[feature], one), one * length, rows)))
-            for length, distinct in windows.items()
+            (length, short(min(max(distinct, one), one * length, rows)))
+            for length, distinct in spans.items()
+            if length > 1
         ),
-        overlap=short(tally.overlap[feature] / tally.batches),
+        overlap=short(source.overlap[feature] / count),
     )
 
 
-def _pooling_params(bags: Floats, ids: Floats) -> PoolingParams:
+def _pooling_params(bins: Floats, sizes: Sequence[int]) -> PoolingParams:
+    bags, ids = bins
+    lengths = tuple(map(short, ids.sum(1) / np.maximum(bags.sum(1), 1)))
     mean = ids.sum() / bags.sum()
     variance = (bags * (ids / np.maximum(bags, 1) - mean) ** 2).sum() / bags.sum()
     return PoolingParams(
-        L=max(1, math.ceil(mean)),
+        L=completion.mean_length(sizes, lengths),
         sigma_L=math.ceil(math.sqrt(variance)),
         length_distribution="normal",
-        Ls=tuple(map(short, ids.sum(1) / np.maximum(bags.sum(1), 1))),
+        Ls=lengths,
     )

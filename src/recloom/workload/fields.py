@@ -71,7 +71,7 @@ class Reuse(Part):
     """How often a feature's rows come back, as measured."""
 
     repeats: Annotated[Histogram, Field(min_length=1)]  # (lookups in one batch, rows with so many)
-    windows: tuple[tuple[Count, Positive], ...] = ()  # (consecutive batches, distinct rows in them)
+    windows: tuple[tuple[Positive, Positive], ...] = ()  # (batches in a row, their distinct rows)
     overlap: Amount = 0.0  # rows of a batch that the table's earlier features read too
 
 

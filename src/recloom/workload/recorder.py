@@ -65,6 +65,13 @@ class WorkloadRecorder:
     def __exit__(self, *exception: object) -> None:
         self.detach()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A model may hold its recorder and be copied. A lock cannot be."""
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
     def attach(self) -> Self:
         """Start watching, or go on. Only calls that are watched are counted."""
         self.detach()
@@ -84,9 +91,11 @@ class WorkloadRecorder:
         """The summary of all the batches so far."""
         with self._lock:
             if not self.recorded:
+                fix = "Call the operator while the recorder is attached."
+                if 0 < self._calls <= self._start:
+                    fix = "Lower start, which a config calls run.record_start."
                 raise RuntimeError(
-                    f"No batch was recorded in {self._calls} calls, with start={self._start}. Call "
-                    "the operator while the recorder is attached."
+                    f"No batch was recorded in {self._calls} calls, with start={self._start}. {fix}"
                 )
             return describe(self._tally, self._operator.tables, self._operator.feature_table_map)
 

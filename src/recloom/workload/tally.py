@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from recloom.embedding.kernels.interface import SKIPPED, Lookups
 from recloom.workload.histograms import BINS, Floats, bin_of
+from recloom.workload.usual import UsualBatches
 from recloom.workload.windows import Windows
 
 
@@ -21,6 +22,7 @@ class Tally:
         # For each feature and bin: how many batches, bags or rows it has, and their values' sum.
         self.sizes, self.lengths, self.repeats = np.zeros((3, 2, features, BINS))
         self.overlap = np.zeros(features)
+        self.usual = UsualBatches.empty(features)
         self.windows = Windows.empty(features)
         readers: dict[int, list[int]] = {}
         for feature, table in enumerate(table_map):
@@ -57,6 +59,7 @@ class Tally:
         self.lengths += lengths
         self.repeats += repeats
         self.overlap += overlap
+        self.usual.add(bin_of(records["bags"]), repeats, overlap)
         self.weighted |= lookups.weights is not None
         self.wide_indices |= index_dtype == torch.int64
         self.wide_offsets |= offset_dtype == torch.int64
@@ -79,7 +82,8 @@ class Tally:
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         own = {name: getattr(self, name) for name in ("sizes", "lengths", "repeats", "overlap")}
-        return own | vars(self.windows)
+        usual = {f"usual_{name}": array for name, array in vars(self.usual).items()}
+        return own | usual | vars(self.windows)
 
     def state_dict(self) -> dict[str, Any]:
         flags = self.weighted, self.wide_indices, self.wide_offsets, self.on_cpu

@@ -41,7 +41,7 @@ class Workload(DataConfig):
             workload = cls.model_validate(files.read(Path(path)))
         except ValidationError as error:
             raise UserError(f"{path}: {files.explain(error)}") from None
-        consistency.warn_of_overruled_means(workload)
+        consistency.warn_of_overruled_fields(workload)
         return workload
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -107,10 +107,15 @@ class Workload(DataConfig):
             fields["indices_params_list"] = [
                 *map(zipf.resized, self.indices_params_list, self.Es, fields["Es"])
             ]
+            if self.indices_params in self.indices_params_list:
+                busiest = self.indices_params_list.index(self.indices_params)
+                fields["indices_params"] = fields["indices_params_list"][busiest]
         try:
             if batch != 1:
                 sizes = [max(1, round(size * batch)) for size in self.batch_params.Bs]
                 fields["batch_params"] = completion.batch_params(sizes)
+                length = completion.mean_length(sizes, self.pooling_params.Ls)
+                fields["pooling_params"] = self.pooling_params.model_copy(update={"L": length})
             return self.model_validate(fields)
         except ValidationError as error:
             raise UserError(f"After scaling, {files.explain(error)}") from None

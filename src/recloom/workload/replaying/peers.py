@@ -1,6 +1,7 @@
 """The same workload on FBGEMM, where it is installed, and on plain PyTorch."""
 
 import importlib
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -153,6 +154,9 @@ class Torch(Side):
             return model.optimizer
         if workload.weighted and any(table.pooling != "sum" for table in workload.tables):
             return "weights without sum pooling"
+        tables, readers = model.tables(workload), Counter(workload.feature_table_map)
+        if any(tables[t].dtype == torch.float16 and count > 1 for t, count in readers.items()):
+            return "shared float16 tables"  # it cannot add their sparse gradients
         return None
 
     @staticmethod

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ def replay(
     index_dtypes: Sequence[str] = (),
     table_dtypes: Sequence[str] = (),
     optimizers: Sequence[str] = (),
-    threads: Sequence[int] = (),
+    threads: Sequence[int] | int = (),
     peers: Sequence[str] = (),
     seconds: float = 3,
     batches: int = 16,
@@ -51,10 +52,13 @@ def replay(
     """
     if not isinstance(workload, Workload):
         raise TypeError(f"Expected a Workload, got {workload!r:.80}. Workload.load reads a file.")
+    if not (isinstance(batches, Integral) and isinstance(seed, Integral)):
+        raise TypeError(f"batches and seed must be whole numbers, got {batches!r} and {seed!r}.")
     if not (batches >= 1 and seed >= 0 and 0 <= seconds < math.inf):
         raise UserError("batches must be at least 1, and seed and seconds finite and at least 0.")
     if trace is not None and (Path(trace).is_dir() or not Path(trace).parent.is_dir()):
         raise UserError(f"The trace cannot be written to {trace}. Name a file in a folder.")
+    threads = [threads] if isinstance(threads, int) else threads
     chosen = settings.combine(workload, index_dtypes, table_dtypes, optimizers, threads)
     names = [_OWN, *settings.chosen("peer", peers, PEERS)]
     models = dict.fromkeys(setting.model for setting in chosen)
