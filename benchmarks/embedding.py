@@ -7,13 +7,12 @@ import argparse
 import json
 from pathlib import Path
 from statistics import geometric_mean, median
-from time import perf_counter
-from unittest import mock
 
 import numpy as np
 import torch
 
 from benchmarks.report import print_header, print_row
+from benchmarks.timing import timing
 from recloom.embedding.kernels.cpu import threads
 from recloom.workload import Workload, replay
 from recloom.workload.replaying.settings import Model
@@ -65,14 +64,8 @@ def python_share(workload):
     """The part of Recloom's step that is spent outside its kernels."""
     side = Recloom(workload, Model(None, "RowwiseAdagrad"))
     contender = Contender(side, list(workload.batches(BATCHES)), torch.get_num_threads())
-    run, inside, shares = threads.run, [], []
-
-    def timed(*arguments):
-        start = perf_counter()
-        run(*arguments)
-        inside.append(perf_counter() - start)
-
-    with mock.patch.object(threads, "run", timed):
+    shares = []
+    with timing(threads, "run") as inside:
         for _ in range(9):
             inside.clear()
             steps = sum(step for _, step in contender.turn())

@@ -11,33 +11,17 @@ import io
 import tempfile
 from functools import partial
 from pathlib import Path
-from time import perf_counter
-from unittest import mock
 
 from benchmarks.embedding import case
 from benchmarks.quality import LABELS
 from benchmarks.report import print_header, print_row
+from benchmarks.timing import timing
 from recloom import train
 from recloom.cli.commands import app
 from recloom.embedding import RowwiseAdagrad
 from recloom.workload import WorkloadRecorder
 
 STEPS = 4000
-
-
-@contextlib.contextmanager
-def timing(owner, name):
-    """Timed from inside, since 2% is below the noise between two runs."""
-    function, spent = getattr(owner, name), []
-
-    def timed(*arguments, **options):
-        start = perf_counter()
-        result = function(*arguments, **options)
-        spent.append(perf_counter() - start)
-        return result
-
-    with mock.patch.object(owner, name, timed):
-        yield spent
 
 
 def embeddings_alone(name, folder):
@@ -59,6 +43,7 @@ def command(data, folder):
 
 
 def measure(name, run):
+    """Timed from inside, since 2% is below the noise between two runs."""
     with (
         tempfile.TemporaryDirectory() as folder,
         contextlib.redirect_stdout(io.StringIO()),

@@ -25,7 +25,7 @@ from benchmarks.report import print_header, print_row
 from recloom.embedding import BatchedEmbedding, Table
 from recloom.workload import WorkloadRecorder
 from recloom.workload.replaying.settings import Model
-from recloom.workload.replaying.sides import Recloom
+from recloom.workload.replaying.sides import Recloom, by_feature
 from recloom.workload.replaying.timing import Contender, measure
 
 BATCHES, DIM = 16, 32
@@ -141,10 +141,8 @@ def compare(name, rows, table_map, real):
 
 def fbgemm_by_feature(workload, batch):
     """Its reporter fails on a feature with few values. Those keep the first batch's real ids."""
-    bags, columns = workload.batch_params.B, []
-    for feature, rows in enumerate(workload.Es):
-        offsets = batch[1][feature * bags :][: bags + 1]
-        own = batch[0][offsets[0] : offsets[-1]], offsets - offsets[0], None
+    columns = []
+    for rows, own in zip(workload.Es, by_feature(workload, batch), strict=True):
         try:
             columns.append(fbgemm_replay(mock.Mock(Es=[rows], Ds=[DIM]), own))
         except RuntimeError:

@@ -18,11 +18,12 @@ from recloom.workload.workload import Workload
 def describe(tally: Tally, tables: Sequence[Table], table_map: Sequence[int]) -> Workload:
     rows = [tables[table].rows for table in table_map]
     bags, ids = tally.lengths.sum(2)
+    sizes = [_batch_size(*tally.sizes[:, f]) for f in range(len(rows))]
     windows = tally.windows.distinct(tally.batches)
     features = [
         FeatureDetails(
             lengths=from_bins(tally.lengths[:, f], per=bags[f]) if ids[f] else (),
-            reuse=_reuse(tally, windows, f, rows[f]) if ids[f] else None,
+            reuse=_reuse(tally, windows, f, rows[f], sizes[f]) if ids[f] else None,
         )
         for f in range(len(rows))
     ]
@@ -43,7 +44,6 @@ def describe(tally: Tally, tables: Sequence[Table], table_map: Sequence[int]) ->
         ],
         "features": features,
     }
-    sizes = [_batch_size(*tally.sizes[:, f]) for f in range(len(rows))]
     return Workload.model_validate(
         {
             **completion.table_fields([(t.rows, t.dim) for t in tables], table_map),
@@ -72,14 +72,16 @@ def _batch_size(batches: Floats, bags: Floats) -> int:
     return max(1, round(float(bags[counted].sum() / batches[counted].sum())))
 
 
-def _reuse(tally: Tally, windows: Mapping[int, Floats], feature: int, rows: int) -> Reuse:
+def _reuse(
+    tally: Tally, windows: Mapping[int, Floats], feature: int, rows: int, size: int
+) -> Reuse:
     batches, bags = tally.sizes[:, feature]
     source: Tally | UsualBatches = tally
     count, scale = tally.batches, 1.0
     if _majority(batches).any() and tally.usual.repeats[:, feature].any():
         source, count = tally.usual, tally.usual.count[feature]
         # Windows hold batches of every size, so their lengths are restated in usual ones.
-        scale = bags.sum() / tally.batches / _batch_size(batches, bags)
+        scale = bags.sum() / tally.batches / size
     repeats = from_bins(source.repeats[:, feature], per=count)
     one = sum(amount for _, amount in repeats)  # exact, so it bounds the sketches' estimates
     spans = {short(length * scale): distinct[feature] for length, distinct in windows.items()}

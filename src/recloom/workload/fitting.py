@@ -55,9 +55,11 @@ def _fit_tail(
     sizes, offsets = np.diff(edges), _OFFSETS[:, None]
     exponents, step = np.full_like(offsets, _STEEPEST / 2), _STEEPEST / 4
     for _ in range(13):
-        chances = mass * zipf.tail_chances(edges, offsets, exponents)
+        weights = zipf.tail_weights(edges, offsets, exponents)
+        totals = weights @ sizes
+        chances = mass * (weights / totals[:, None])
         too_many = zipf.expected_distinct(sizes, chances, draws[0]) > distinct[0]
-        quick = zipf.tail_weights(edges, offsets, exponents) @ sizes > mass / _MOST_REJECTIONS
+        quick = totals > mass / _MOST_REJECTIONS
         exponents += np.where(too_many & quick, step, -step)[:, None]
         step /= 2
     # Where the measurements cannot tell, the simpler is likelier: plain Zipf, or a flat tail.

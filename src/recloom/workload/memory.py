@@ -11,7 +11,7 @@ from recloom.errors import UserError
 from recloom.workload.fields import DataConfig
 
 QUANTIZED_BITS = {"int8": 8, "int4": 4}
-_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _GENERATION_BYTES = 64  # for each id and bag, in the arrays that exist while a batch is made
 _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
@@ -27,7 +27,7 @@ def table_bytes(config: DataConfig, dtype: str | None = None) -> int:
 def row_bytes(dim: int, dtype: str) -> int:
     if dtype in QUANTIZED_BITS:
         return quantized_row_bytes(dim, QUANTIZED_BITS[dtype])
-    return dim * _VALUE_BYTES[dtype]
+    return dim * VALUE_BYTES[dtype]
 
 
 def lookups(config: DataConfig) -> list[float]:

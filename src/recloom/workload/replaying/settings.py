@@ -19,7 +19,7 @@ OPTIMIZERS: dict[str, type[SparseOptimizer]] = {
     for name in embedding.__all__
     if isinstance(kind := getattr(embedding, name), type) and SparseOptimizer in kind.__mro__[1:]
 }
-_TABLE_DTYPES = ("float32", "bfloat16", "float16", *memory.QUANTIZED_BITS)
+_TABLE_DTYPES = (*memory.VALUE_BYTES, *memory.QUANTIZED_BITS)
 
 
 @dataclass(frozen=True)
