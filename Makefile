@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint peers bench
+.PHONY: demo test test-gpu-kernels test-oldest-triton gpu lint peers bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,6 +23,20 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest
+
+# On a GPU if there is one, and otherwise in Triton's interpreter.
+test-gpu-kernels: .venv/installed
+	$(BIN)/pytest --gpu-kernels
+
+.venv/oldest-triton: .venv/installed
+	$(PIP) --no-deps --upgrade --target $@ "triton==3.6.*"
+	touch $@
+
+test-oldest-triton: .venv/oldest-triton
+	PYTHONPATH=$(CURDIR)/$< $(BIN)/pytest --gpu-kernels -p no:cacheprovider
+
+gpu: test-gpu-kernels
+	$(BIN)/python -m benchmarks.gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -173,3 +173,14 @@ def test_help_loads_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "predict" in result.stdout
     assert not re.search(r"\| +(torch|numpy|pyarrow|pydantic)\n", result.stderr)
+
+
+@pytest.mark.parametrize(
+    ("device", "message"),
+    [("gpu", "run.device cannot be 'gpu': give auto, cpu"), ("cuda:99", "Pass --device cpu")],
+)
+def test_a_device_that_is_not_there(recloom, log, tmp_path, device, message):
+    pyarrow.csv.write_csv(log[:99], data := tmp_path / "log.csv")
+    arguments = data, "--label", "click", "--device", device, "--out", tmp_path / "run"
+    assert message in recloom("train", *arguments, code=2).err
+    assert not (tmp_path / "run").exists()

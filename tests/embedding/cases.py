@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from hypothesis import settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
@@ -115,6 +116,11 @@ def cases(draw, dtypes=(torch.float32,), dims=tuple(DIMS)):
         offset_dtype=draw(st.sampled_from(INTEGERS)),
         seed=draw(st.integers(0, 1000)),
     )
+
+
+def effort(factor):
+    """So many times the usual number of examples."""
+    return settings(max_examples=round(factor * settings.default.max_examples))
 
 
 def assert_close(actual, expected, tolerance=2e-5):

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from recloom.embedding import SGD, BatchedEmbedding, Table
-from tests.embedding.cases import Batch, assert_close, bags, cases
+from tests.embedding.cases import Batch, assert_close, bags, cases, effort
 
 
 @pytest.fixture
@@ -41,6 +41,7 @@ def test_bad_offsets_are_named(op, offsets, message):
 
 
 @pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.cpu_kernels
 def test_falling_offsets_are_found_where_threads_meet(threads):
     torch.set_num_threads(threads)
     op, count = BatchedEmbedding([Table("t", 1, 1)]), 60_000
@@ -57,7 +58,7 @@ def test_falling_offsets_are_found_where_threads_meet(threads):
         ({"indices": [0, 1]}, "indices must be a tensor"),
         ({"indices": torch.zeros(2)}, "indices must be torch.int32 or torch.int64"),
         ({"indices": torch.zeros(1, 2).long()}, "flat"),
-        ({"indices": torch.zeros(2, device="meta").long()}, "move it to cpu"),
+        ({"indices": torch.zeros(2, device="meta").long()}, "is on meta; move it to"),
         ({"per_sample_weights": torch.ones(3)}, "one float for each of the 2 ids"),
         ({"batch_sizes": [2]}, "each of the 2 features"),
         ({"batch_sizes": [3, -1]}, "0 or more"),
@@ -98,7 +99,7 @@ def test_skipped_ids_are_counted_and_as_good_as_absent(kernels, case):
         assert_close(op.weight(table.name), weight - weight.grad)
 
 
-@settings(max_examples=300)
+@effort(7.5)
 @given(st.data())
 def test_arbitrary_input_is_refused_or_right(data):
     number = st.integers(-1, 4) | st.sampled_from([2**31, 2**32, -(2**31), 2**63 - 1])
@@ -123,7 +124,7 @@ def test_arbitrary_input_is_refused_or_right(data):
 )
 def test_a_table_swapped_for_an_unfit_tensor_is_refused(op, replacement):
     op(*bags([9], [0]))
-    op.weight("user").data = replacement
+    op.weight("user").data = replacement.to(op.weight("user").device)
     with pytest.raises(ValueError, match=r"'user' must be a contiguous \[10, 4\]"):
         op(*bags([9], [0]))
 

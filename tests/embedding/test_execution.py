@@ -13,6 +13,8 @@ from recloom.embedding import LAMB, SGD, BatchedEmbedding, Table
 from recloom.embedding.kernels.cpu import threads
 from tests.embedding.cases import Case, assert_close
 
+pytestmark = pytest.mark.cpu_kernels
+
 
 def train(weighted=False, **options):
     """Large enough to run in parallel, with one dominant table that is split."""

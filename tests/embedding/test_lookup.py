@@ -1,15 +1,15 @@
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from torch import nn
 
 from recloom.embedding import SGD, BatchedEmbedding, Table
-from tests.embedding.cases import Case, assert_close, bags, cases
+from tests.embedding.cases import Case, assert_close, bags, cases, effort
 
 ALL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-@settings(max_examples=120)
+@effort(3)
 @given(cases(ALL_DTYPES))
 def test_outputs_and_weight_gradients_match_pytorch(kernels, case):
     op, batch = case.operator(kernels=kernels).requires_grad_(False), case.batch()
@@ -90,6 +90,7 @@ def test_inputs_are_never_changed(kernels):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.cpu_kernels
 def test_ids_reach_the_kernels_in_place(monkeypatch, dtype):
     from recloom.embedding.kernels.cpu import backend
 

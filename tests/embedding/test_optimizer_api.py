@@ -196,6 +196,7 @@ def test_forgetting_to_step_is_a_warning(op, zero_grad):
         backward(op)
 
 
+@pytest.mark.host_memory
 def test_input_buffers_may_be_reused_at_once(op):
     optimizer = SGD(op, lr=1)
     inputs = [*bags([1], [2]), torch.ones(2)]
@@ -212,6 +213,7 @@ def test_input_buffers_may_be_reused_at_once(op):
 @pytest.mark.parametrize(
     "refill", [torch.Tensor.zero_, lambda g: g.data.zero_(), lambda g: g.numpy().fill(0)]
 )
+@pytest.mark.host_memory
 def test_a_gradient_changed_before_the_step_is_refused(op, refill):
     optimizer, gradient = SGD(op, lr=1), torch.ones(1, 6)
     op(*bags([1], [2])).backward(gradient)
@@ -229,6 +231,7 @@ def test_asking_only_for_the_weights_gradient_leaves_the_tables_alone(op):
 
 
 @pytest.mark.parametrize("change", ["step", "share_memory"])
+@pytest.mark.host_memory
 def test_weights_get_no_gradient_from_tables_that_have_since_changed(op, change):
     optimizer = SGD(op)
     stale = op(*bags([1], [2]), torch.ones(2, requires_grad=True))

@@ -4,11 +4,11 @@ from collections import defaultdict
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 
 from recloom import embedding
 from recloom.embedding import BatchedEmbedding, Table
-from tests.embedding.cases import assert_close, bags, cases
+from tests.embedding.cases import assert_close, bags, cases, effort
 
 LR, EPS = 0.1, 1e-3
 
@@ -60,7 +60,7 @@ VARIANTS = [
 
 
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
-@settings(max_examples=15)
+@effort(0.375)
 @given(case=cases(dims=(1, 31, 300)))
 def test_looked_up_rows_follow_the_formula_and_others_stay(kernels, name, options, case):
     op = case.operator(kernels=kernels)

@@ -7,6 +7,7 @@ from recloom import embedding
 from recloom.embedding import EmbeddingCollection, Table
 from tests.embedding.cases import Case, assert_close
 
+pytestmark = pytest.mark.host_memory
 torchrec = pytest.importorskip("torchrec")
 training = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
 

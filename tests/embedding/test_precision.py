@@ -79,7 +79,7 @@ def test_quantized_lookups_read_rows_within_half_a_step(kernels, bits, case):
 def test_quantized_rows_have_fbgemms_bytes():
     op = BatchedEmbedding([Table("t", 1, 8)])
     op.weight("t").data[0] = torch.arange(1, 16, 2)
-    assert bytes(quantize(op, 4).state_dict()["t.weight"][0]).hex() == "773b003c2064b9fd"
+    assert bytes(quantize(op, 4).state_dict()["t.weight"][0].tolist()).hex() == "773b003c2064b9fd"
 
 
 def test_quantizing_a_model_leaves_the_original():

@@ -94,6 +94,7 @@ def test_a_deep_copy_is_independent():
     assert twin(*bags([1])).tolist() == [[0, 0]]
 
 
+@pytest.mark.host_memory
 def test_to_converts_the_tables_and_the_output():
     op = BatchedEmbedding([Table("t", 3, 2, init_scale=0)])
     optimizer = SGD(op, lr=1)
@@ -117,6 +118,7 @@ def test_lookups_without_gradients_need_no_optimizer(mode):
     assert_close(op.weight("t")[1], output[0] - 1)
 
 
+@pytest.mark.host_memory
 def test_built_on_the_meta_device():
     with torch.device("meta"):
         op = BatchedEmbedding([Table("t", 100, 4)])

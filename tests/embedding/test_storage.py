@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 from recloom.embedding import SGD, Adam, BatchedEmbedding, RowwiseAdagrad, Table
 from tests.embedding.cases import bags
 
+pytestmark = pytest.mark.host_memory
+
 
 def train(table, build=Adam):
     torch.manual_seed(0)
@@ -39,6 +41,7 @@ def test_large_tables_and_outputs_are_ordinary_tensors():
     assert op.share_memory()(*bags([5])).eq(-3).all()
 
 
+@pytest.mark.cpu_kernels
 def test_a_large_outputs_memory_is_used_again_only_when_nothing_sees_it():
     op = BatchedEmbedding([Table("t", 3, 1024)]).requires_grad_(False)
 

@@ -114,6 +114,9 @@ def train(
     epochs: Annotated[int | None, Option(metavar="N", help="The most epochs to run.")] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="Rows per step.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Decides all that is random.")] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. [default: a GPU, if any]")
+    ] = None,
     checkpoint_every: Annotated[
         int | None, Option(metavar="STEPS", help="Save this often, as well as after validations.")
     ] = None,
@@ -145,6 +148,7 @@ def train(
         "training.batch_size": batch_size,
         "training.seed": seed,
         "training.init_from": init_from,
+        "run.device": device,
         "run.checkpoint_every": checkpoint_every,
         "run.profile": profile or None,
         "run.record_workload": record_workload or None,

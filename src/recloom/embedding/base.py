@@ -9,6 +9,7 @@ from torch import nn
 
 from recloom._uncompiled import uncompiled
 from recloom.embedding import inputs, storage
+from recloom.embedding.faults import Ledger
 from recloom.embedding.kernels import KernelChoice, select
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.layout import Features, Layout
@@ -95,7 +96,7 @@ class Operator(nn.Module):
         self.offset_dtype = inputs.check_integer_dtype("offset_dtype", offset_dtype)
         self.bad_ids = bad_ids
         self.kernels = kernels
-        self.skipped_ids = 0
+        self._ledger = Ledger()
         self._features = features
         self._output_dtype = torch.float32
         self._checked: tuple[list[int], Tables] | None = None
@@ -122,6 +123,28 @@ class Operator(nn.Module):
     def feature_table_map(self) -> tuple[int, ...]:
         """The number of the table that each feature reads."""
         return self._features.table_map
+
+    @property
+    def skipped_ids(self) -> int:
+        """How many ids `bad_ids="skip"` has left out. Reading it calls `synchronize`."""
+        self.synchronize()
+        return self._ledger.skipped
+
+    @skipped_ids.setter
+    def skipped_ids(self, count: int) -> None:
+        self.synchronize()
+        self._ledger.skipped = count
+
+    def synchronize(self) -> None:
+        """Wait for the GPU, and raise the error of the first bad id or offset that it has found.
+
+        On the CPU this does nothing, as the call itself raises.
+        """
+        self._ledger.settle()
+
+    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self.synchronize()
+        super()._save_to_state_dict(*arguments, **options)
 
     def _table_module(self, name: str) -> TableModule:
         module = self._modules.get(name)
@@ -150,7 +173,7 @@ class Operator(nn.Module):
             of one dim. With any other mix, or pooled with `batch_sizes`, the tensors of
             `per_feature`, flattened and joined.
         """
-        return self._run(indices, offsets, per_sample_weights, batch_sizes)[0]
+        return self._run(indices, offsets, per_sample_weights, batch_sizes, False)[0]
 
     def per_feature(
         self,
@@ -161,7 +184,7 @@ class Operator(nn.Module):
         batch_sizes: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
         """As `forward`, with a tensor per feature: `[bags, dim]`, or `[ids, dim]` if unpooled."""
-        output, layout = self._run(indices, offsets, per_sample_weights, batch_sizes)
+        output, layout = self._run(indices, offsets, per_sample_weights, batch_sizes, True)
         return layout.split(output)
 
     @uncompiled
@@ -171,19 +194,17 @@ class Operator(nn.Module):
         offsets: torch.Tensor,
         weights: torch.Tensor | None,
         batch_sizes: Sequence[int] | None,
+        will_split: bool,
     ) -> tuple[torch.Tensor, Layout]:
         with annotate("recloom.embedding_lookup") as span:
             tables = self._checked_tables()
             device = tables.weights[0].device
-            kernels = select(self.kernels, device)
-            lookups = inputs.check_call(
-                kernels, self._features, device, indices, offsets, weights, batch_sizes
-            )
+            kernels, ledger = select(self.kernels, device), self._ledger
+            ledger.poll()
+            ledger.skips = self.bad_ids == "skip"
+            given = indices, offsets, weights, batch_sizes
+            lookups = inputs.check_call(kernels, self._features, ledger, device, *given, will_split)
             span.args["lookups"] = lookups.rows.numel()
-            if lookups.skipped:
-                if self.bad_ids != "skip":
-                    raise inputs.bad_id_error(lookups, indices)
-                self.skipped_ids += lookups.skipped
             output = self._look_up(kernels, lookups, tables, weights)
         for observer in self._observers:
             observer(lookups, indices.dtype, offsets.dtype)
@@ -228,6 +249,7 @@ class Operator(nn.Module):
                         f"Table {table.name!r} lives in {table.path}, and moving or converting "
                         "it would part it from that file. Declare it without a path."
                     )
+        self.synchronize()
         self._checked = None  # lets go of the old memory
         super()._apply(fn, recurse)
         self._output_dtype = fn(torch.empty(0, dtype=self._output_dtype, device="cpu")).dtype

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from numbers import Integral
 
-import numpy as np
 import torch
 
+from recloom.embedding import faults
 from recloom.embedding.kernels.interface import SKIPPED, Kernels, Lookups
-from recloom.embedding.layout import Features, Layout, Records
+from recloom.embedding.layout import Features, Layout
 
 INTEGER_DTYPES = (torch.int32, torch.int64)
 MAX_IDS = 2**31 - 1
@@ -39,13 +39,15 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 def check_call(
     kernels: Kernels,
     features: Features,
+    ledger: faults.Ledger,
     device: torch.device,
     indices: torch.Tensor,
     offsets: torch.Tensor,
     weights: torch.Tensor | None,
     batch_sizes: Sequence[int] | None,
+    will_split: bool,
 ) -> Lookups:
-    """A private, checked copy of the input. Bad ids are marked and counted; all else raises."""
+    """A private, checked copy of the input, in which skipped ids are marked."""
     for name, tensor in (("indices", indices), ("offsets", offsets)):
         check_vector(name, tensor, device)
         check_integer_dtype(name, tensor.dtype)
@@ -64,13 +66,20 @@ def check_call(
     sizes = check_batch_sizes(len(features), offsets.numel(), batch_sizes)
     uniform = isinstance(sizes, int)
     layout = (_side_by_side if uniform else Layout.side_by_side)(features, sizes)
-    checked = kernels.check(plain(indices), plain(offsets), layout)
-    if checked is None:
-        raise _offsets_error(features, layout.records, offsets, ids)
-    rows, own_offsets, skipped = checked
-    if not (uniform and features.pooled):
-        layout = layout.stacked(own_offsets)
-    return Lookups(layout, rows, own_offsets, weights, skipped)
+    lookups = kernels.check(plain(indices), plain(offsets), layout, ledger)
+    if lookups is None:
+        raise faults.offsets_error(layout, offsets, ids)
+    if lookups.skipped:
+        if not ledger.skips:
+            raise faults.id_error(layout, indices, lookups.offsets, lookups.rows == SKIPPED)
+        ledger.skipped += lookups.skipped
+    if uniform and features.pooled:
+        return lookups if weights is None else lookups._replace(weights=weights)
+    if lookups.deferred is not None and features.row_per_id and not will_split:
+        return lookups._replace(layout=layout.by_id(ids), weights=weights)
+    if not features.pooled:
+        ledger.settle()  # the output's shape depends on the offsets, which must be good
+    return lookups._replace(layout=layout.stacked(lookups.offsets), weights=weights)
 
 
 def check_batch_sizes(
@@ -96,39 +105,3 @@ def check_batch_sizes(
             f"offsets has {entries} entries, but batch_sizes {sizes} needs {sum(sizes) + 1}."
         )
     return sizes
-
-
-def _locate(features: Features, records: Records, bag: int) -> str:
-    ends = records["first_bag"] + records["bags"]
-    feature = min(int(np.searchsorted(ends, bag, side="right")), len(features) - 1)
-    return f"sample {bag - records['first_bag'][feature]} of {features.describe(feature)}"
-
-
-def _offsets_error(
-    features: Features, records: Records, offsets: torch.Tensor, ids: int
-) -> ValueError:
-    values = offsets.cpu().numpy()
-    bad = (values < 0) | (values > ids)
-    bad[1:] |= values[1:] < values[:-1]
-    bad[0] |= values[0] != 0
-    bad[-1] |= values[-1] != ids
-    position = int(bad.argmax())
-    edge = "end" if position else "start"
-    before = f" after {values[position - 1]}" if position else ""
-    return ValueError(
-        f"offsets[{position}] is {values[position]}{before}, at the {edge} of "
-        f"{_locate(features, records, max(position - 1, 0))}. Offsets must start at 0, never "
-        f"fall, and end at the number of ids, {ids}."
-    )
-
-
-def bad_id_error(lookups: Lookups, indices: torch.Tensor) -> IndexError:
-    features, records = lookups.layout.features, lookups.layout.records
-    position = int((lookups.rows == SKIPPED).nonzero()[0])
-    bag = int(np.searchsorted(lookups.offsets.cpu().numpy(), position, side="right")) - 1
-    rows = records["rows"][np.searchsorted(records["first_bag"], bag, side="right") - 1]
-    return IndexError(
-        f"indices[{position}] is {int(indices[position])}, in {_locate(features, records, bag)}, "
-        f"but that table's ids are 0 to {rows - 1}. Bad ids in this call: {lookups.skipped}. "
-        "Fix the ids, enlarge the table, or pass bad_ids='skip' to leave them out."
-    )

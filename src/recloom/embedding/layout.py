@@ -1,7 +1,8 @@
 """Where each feature's bags lie in the input, and its rows in the output."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -17,7 +18,7 @@ Records = NDArray[Any]
 
 def record_type(*fields: str) -> np.dtype[Any]:
     """A struct of 64-bit integers that Python and the kernels both read by field name."""
-    return np.dtype([(field, np.int64) for field in fields], align=True)
+    return np.dtype([(name, np.int64) for name in fields], align=True)
 
 
 FEATURE = record_type(
@@ -28,6 +29,7 @@ FEATURE = record_type(
     "mean",
     "first_bag",
     "bags",
+    "first_id",  # for a sequence, the position of the id whose row comes at `start`
     "outputs",  # output rows: the bags or, for a sequence, the ids
     "start",  # the element of the output where the first of them begins
     "stride",  # elements from one of them to the next
@@ -77,6 +79,20 @@ class Features:
         return all(table.pooling != "none" for table in self.tables)
 
     @cached_property
+    def has_mean(self) -> bool:
+        return any(table.pooling == "mean" for table in self.tables)
+
+    @cached_property
+    def row_per_id(self) -> bool:
+        """Whether the output is `[ids, dim]`."""
+        return {(table.pooling, table.dim) for table in self.tables} == {("none", self.mean_dim)}
+
+    @cached_property
+    def common_factor(self) -> int:
+        """Of the dims, and so of where any row of any output begins."""
+        return math.gcd(*(table.dim for table in self.tables))
+
+    @cached_property
     def mean_dim(self) -> int:
         return int(self.template["dim"].mean())
 
@@ -100,6 +116,7 @@ class Layout:
     features: Features
     records: Records
     shape: tuple[int, ...]
+    cache: dict[object, Any] = field(default_factory=dict)  # for what kernels derive from these
 
     @classmethod
     def side_by_side(cls, features: Features, batch_sizes: Sequence[int] | int) -> "Layout":
@@ -120,14 +137,22 @@ class Layout:
     def stacked(self, offsets: torch.Tensor) -> "Layout":
         """The same bags, with one feature's rows after another's. `offsets` must be checked."""
         features, records = self.features, self.records.copy()
-        bounds = offsets[np.append(records["first_bag"], len(offsets) - 1)].cpu().numpy()
-        records["outputs"] = np.where(records["sequence"], np.diff(bounds), records["bags"])
+        if not features.pooled:
+            bounds = offsets[np.append(records["first_bag"], len(offsets) - 1)].cpu().numpy()
+            records["first_id"] = bounds[:-1]
+            records["outputs"] = np.where(records["sequence"], np.diff(bounds), records["bags"])
         sizes = records["outputs"] * records["dim"]
         records["start"] = _starts(sizes)
         records["stride"] = records["dim"]
-        if records["sequence"].all() and (records["dim"] == records["dim"][0]).all():
-            return Layout(features, records, (int(bounds[-1]), int(records["dim"][0])))
+        if features.row_per_id:
+            return Layout(features, records, (int(records["outputs"].sum()), features.mean_dim))
         return Layout(features, records, (int(sizes.sum()),))
+
+    def by_id(self, ids: int) -> "Layout":
+        """As `stacked` for `[ids, dim]`, but it reads no offsets and cannot `split`."""
+        records = self.records.copy()
+        records["start"], records["stride"] = 0, records["dim"]
+        return Layout(self.features, records, (ids, self.features.mean_dim))
 
     def split(self, output: torch.Tensor) -> list[torch.Tensor]:
         """Each feature's `[rows, dim]` view of the output."""

@@ -107,7 +107,10 @@ class PendingGradients:
                     entries.append(entry._replace(tables=others))
                 if own := entry.tables & tables:
                     values = entry.gradient.values
-                    values = values * torch.as_tensor(factor).detach().reshape(()).to(values)
+                    # A scalar on the CPU multiplies a GPU's tensor with no copy to wait for.
+                    scalar = torch.as_tensor(factor, device=getattr(factor, "device", "cpu"))
+                    scalar = scalar.detach().reshape(()).float()
+                    values = values * (scalar if scalar.is_cpu else scalar.to(values.device))
                     entries.append(
                         _Entry(entry.gradient._replace(values=values), own, seal(values))
                     )

@@ -1,8 +1,9 @@
 """Every choice that a job makes."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from recloom.data.settings import Column, DataSettings, Section
 
@@ -136,10 +137,19 @@ class RunSettings(Section):
     """The last one that may be; 0 is no limit."""
     record_interval: Count = 2000
     """Of each so many batches, record the first 16."""
+    device: str = "auto"
+    """cpu, cuda or cuda:N; auto is a GPU if there is one."""
     threads: Annotated[int, Field(ge=0, le=1024)] = 0
     """How many threads to train on; 0 leaves that to PyTorch."""
     hooks: list[HookSettings] = Field(default=[])
     """Your own, as "module:Class" or { path = "module:Class", args = { x = 1 } }."""
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", device):
+            raise ValueError("give auto, cpu, cuda, or one GPU as in cuda:1")
+        return device
 
 
 class MetricsSettings(Section):

@@ -68,7 +68,8 @@ class Objective:
         loss = functional.binary_cross_entropy_with_logits(
             logits, batch.labels.nan_to_num(), present.float()
         )
-        if not loss.isfinite():  # validation has no guard, and training's comes after the metrics
+        # Validation has no guard. Training's comes after the metrics, which on a CPU raise at once.
+        if (loss.is_cpu or not model.training) and not loss.isfinite():
             raise UserError(DIVERGED)
         # In float32, every logit above 17 would become exactly 1.
         scores = logits.detach().double().sigmoid()

@@ -14,6 +14,7 @@ from recloom.data.rows import Rows
 from recloom.errors import UserError
 from recloom.job import continuing, run_folder
 from recloom.job.config import Config
+from recloom.job.device import choose_device, explained_gpu_memory
 from recloom.job.hooks import JobHooks
 from recloom.job.inputs import Inputs
 from recloom.job.metrics import build_metrics, build_train_metrics
@@ -42,8 +43,9 @@ def train(
     _require_a_table(config)
     if config.run.threads:
         torch.set_num_threads(config.run.threads)
+    device = choose_device(config.run.device)
     metrics, hooks = build_metrics(config), JobHooks(config, folder)
-    with run_folder.writing_to(folder, resume) as cache:
+    with run_folder.writing_to(folder, resume) as cache, explained_gpu_memory():
         described, files = (folder / MANIFEST).exists(), continuing.fingerprints(config)
         if described:
             config = _with_batch_size(config, continuing.stored_config(folder).training.batch_size)
@@ -65,6 +67,7 @@ def train(
             run_folder.describe_run(folder, inputs, config, data, files)
 
         settings, model = config.training, _initial_model(config, encoder, data.train, earlier)
+        model.to(device)  # only now, so that a seed gives the same weights on every device
         trainer = Trainer(
             model,
             Objective(config.data.labels).step,
@@ -77,6 +80,7 @@ def train(
             clip_norm=settings.clip_norm or None,
             autocast=torch.bfloat16 if settings.precision == "bfloat16" else None,
             validate_every=settings.validate_every or None,
+            device=None if device.type == "cpu" else device,
         )
         try:
             run = trainer.fit(

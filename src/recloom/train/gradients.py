@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from recloom.embedding import SparseOptimizer
+from recloom.embedding import BatchedEmbedding, SparseOptimizer
 
 Optimizers = Sequence[torch.optim.Optimizer]
 
@@ -23,6 +23,10 @@ def dense(optimizers: Optimizers) -> list[torch.Tensor]:
 
 def sparse(optimizers: Optimizers) -> list[SparseOptimizer]:
     return [optimizer for optimizer in optimizers if isinstance(optimizer, SparseOptimizer)]
+
+
+def operators(optimizers: Optimizers) -> list[BatchedEmbedding]:
+    return [*dict.fromkeys(op for each in sparse(optimizers) for op, _ in each._trained)]
 
 
 def values(gradient: torch.Tensor) -> torch.Tensor:

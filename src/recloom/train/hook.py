@@ -41,6 +41,9 @@ class Hook:
     def on_exception(self, run: "Run") -> None:
         """On any error or interrupt, `run.exception`, which then goes on."""
 
+    def _settle(self) -> None:
+        """Wait for the device, and raise any error that this hook has put off."""
+
     def state_dict(self) -> dict[str, Any]:
         """The fields of `state`. Override this and `load_state_dict` to save something else."""
         if dataclasses.is_dataclass(self.state):

@@ -100,6 +100,7 @@ class Loop:
                 break
             self._step(group)
             group = []
+        self.setup.settle()
         position.training = False
         position.metrics = _results(self.state.train_loss, self.setup.train_metrics)
         self._call("on_phase_end")
@@ -162,6 +163,7 @@ class Loop:
                 self._record(self.run.forward(fetched[0]), fetched, loss, setup.metrics)
                 state.valid_batches += 1
                 self._call("on_step")
+        setup.settle()
         _require_batches(state.valid_batches, "valid", state.position.epoch)
         state.position.metrics = _results(loss, setup.metrics)
         state.position.validated_step, state.hooks_before_validation = state.position.step, None

@@ -8,10 +8,12 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from recloom.embedding.base import Operator
 from recloom.profiler import annotate
 from recloom.train.hook import Hook
 from recloom.train.schedules import Schedule
 from recloom.train.state import StepResult
+from recloom.train.transfer import Transfer
 
 StepFunction = Callable[[Any, Any], StepResult | torch.Tensor]
 
@@ -42,9 +44,20 @@ class Setup:
     autocast: torch.dtype | None
     validate_every: int | None
     saves: bool  # checkpoints
+    transfer: Transfer | None
+
+    def settle(self) -> None:
+        """Raise what a GPU has found since the last time, before results are shown or saved."""
+        for module in self.model.modules():
+            if isinstance(module, Operator):
+                module.synchronize()
+        for hook in self.hooks:
+            hook._settle()
 
     @annotate("recloom.forward")
     def forward(self, batch: Any) -> StepResult:
+        if self.transfer is not None:
+            batch = self.transfer(batch)
         if self.autocast is None:
             result = self.step(self.model, batch)
         else:

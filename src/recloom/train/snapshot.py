@@ -45,6 +45,7 @@ def _description(setup: Setup, feed: Feed) -> dict[str, Any]:
 
 def take(setup: Setup, state: LoopState, feed: Feed) -> dict[str, Any]:
     """Its large tensors are the live ones."""
+    setup.settle()
     modules = setup.model.named_modules()
     return {
         "description": _description(setup, feed),

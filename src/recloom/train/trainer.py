@@ -18,6 +18,7 @@ from recloom.train.loop import Loop
 from recloom.train.run import Run
 from recloom.train.schedules import Schedule
 from recloom.train.setup import Metrics, Setup, StepFunction
+from recloom.train.transfer import Transfer
 
 
 class Trainer:
@@ -41,6 +42,7 @@ class Trainer:
         clip_norm: The most that the norm of all gradients together may be, tables included.
         autocast: `torch.bfloat16` runs the step function under autocast.
         validate_every: Validate after each so many steps, and not after each epoch.
+        device: Move each batch there, ahead of the step function. The model must be there already.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Trainer:
         clip_norm: float | None = None,
         autocast: torch.dtype | None = None,
         validate_every: int | None = None,
+        device: torch.device | str | None = None,
     ) -> None:
         every = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else list(optimizers)
         hooks = [ProgressBar(), LogLines(), NonFiniteGuard()] if hooks is None else list(hooks)
@@ -89,6 +92,7 @@ class Trainer:
             autocast,
             None if validate_every is None else count("validate_every", validate_every),
             saves=bool(self._checkpoints),
+            transfer=None if device is None else Transfer(torch.device(device)),
         )
 
     def fit(

@@ -31,7 +31,7 @@ class Tally:
 
     def add(self, lookups: Lookups, index_dtype: torch.dtype, offset_dtype: torch.dtype) -> None:
         rows, offsets = lookups.rows.cpu().numpy(), lookups.offsets.cpu().numpy()
-        if lookups.skipped:
+        if lookups.skipped or lookups.deferred is not None:
             kept = rows != SKIPPED
             rows, offsets = rows[kept], np.append(0, kept.cumsum())[offsets]
         records = lookups.layout.records

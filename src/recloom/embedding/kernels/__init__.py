@@ -1,6 +1,8 @@
 """The implementations of lookup and update, behind the `Kernels` interface."""
 
 import functools
+import importlib.util
+import warnings
 from typing import Literal
 
 import torch
@@ -18,9 +20,15 @@ def select(choice: KernelChoice, device: torch.device) -> Kernels:
 
 @functools.cache
 def _tuned(device: torch.device) -> Kernels:
-    if device.type != "cpu":
-        return reference
-    # Imported here so that declaring or loading a model does not wait for Numba.
-    from recloom.embedding.kernels.cpu import backend
+    # Imported here so that declaring or loading a model waits for neither Numba nor Triton.
+    if device.type == "cpu":
+        from recloom.embedding.kernels.cpu import backend as cpu
 
-    return backend
+        return cpu
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        from recloom.embedding.kernels.gpu import backend as gpu
+
+        return gpu
+    fix = "Install triton" if device.type == "cuda" else "Use the CPU or a CUDA device"
+    warnings.warn(f"Tables on {device} run on slow reference kernels. {fix}.", stacklevel=1)
+    return reference

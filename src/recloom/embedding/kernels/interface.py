@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from recloom.embedding.faults import Ledger
 from recloom.embedding.kernels.rules import Rule, Setting
 from recloom.embedding.layout import Features, Layout, Records
 
@@ -22,6 +23,14 @@ def quantized_row_bytes(dim: int, bits: int) -> int:
     return QUANTIZED_HEADER_BYTES + (dim * bits + 7) // 8
 
 
+class Deferred(NamedTuple):
+    """What a GPU knows of a call, and the host does not."""
+
+    ledger: Ledger
+    status: torch.Tensor
+    divisors: torch.Tensor | None  # by bag, of those that take a mean, once forward has run
+
+
 class Lookups(NamedTuple):
     """One call's checked input. It shares no memory with the caller, so kernels can trust it."""
 
@@ -29,7 +38,8 @@ class Lookups(NamedTuple):
     rows: torch.Tensor  # int32, holding unsigned row numbers
     offsets: torch.Tensor  # int32
     weights: torch.Tensor | None  # float32, one per id
-    skipped: int
+    skipped: int  # of the bad ids, those that the host has seen
+    deferred: Deferred | None = None
 
 
 class Gradient(NamedTuple):
@@ -64,9 +74,12 @@ class Kernels(Protocol):
     """Callers have checked every shape, dtype and device; kernels check ids and offsets."""
 
     def check(
-        self, indices: torch.Tensor, offsets: torch.Tensor, layout: Layout
-    ) -> tuple[torch.Tensor, torch.Tensor, int] | None:
-        """The `rows`, `offsets` and `skipped` of `Lookups`, or None if the offsets are bad."""
+        self, indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, ledger: Ledger
+    ) -> Lookups | None:
+        """The call without its weights, or None if the offsets are bad.
+
+        Kernels that would have to wait for their findings write them to `ledger` instead.
+        """
 
     def forward(self, lookups: Lookups, tables: Tables) -> torch.Tensor:
         """The float32 output."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from recloom.embedding.faults import Ledger
 from recloom.embedding.kernels import rounding
 from recloom.embedding.kernels.interface import (
     QUANTIZED_HEADER_BYTES,
@@ -82,8 +83,8 @@ def decode(stored: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
 
 
 def check(
-    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout
-) -> tuple[torch.Tensor, torch.Tensor, int] | None:
+    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, ledger: Ledger
+) -> Lookups | None:
     if offsets[0] != 0 or offsets[-1] != len(indices) or (offsets[1:] < offsets[:-1]).any():
         return None
     rows = indices.to(torch.int32, copy=True)
@@ -91,7 +92,8 @@ def check(
     for limit, begin, end in zip(layout.records["rows"].tolist(), *ranges, strict=True):
         ids = indices[begin:end].long()
         rows[begin:end][(ids < 0) | (ids >= limit)] = SKIPPED
-    return rows, offsets.to(torch.int32, copy=True), int((rows == SKIPPED).sum())
+    own_offsets = offsets.to(torch.int32, copy=True)
+    return Lookups(layout, rows, own_offsets, None, int((rows == SKIPPED).sum()))
 
 
 def forward(lookups: Lookups, tables: Tables) -> torch.Tensor:

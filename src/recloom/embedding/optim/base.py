@@ -191,6 +191,7 @@ class SparseOptimizer(torch.optim.Optimizer):
                         with annotate("recloom.embedding_update", lookups=lookups):
                             kernels.update(gradients, cohort.targets, rule, settings, cohort.seed)
                         cohort.advance()
+                        operator._ledger.note_update(cohort.retreat)
                         pending.clear(cohort.targets.numbers, applied=True)
         return loss
 
@@ -242,6 +243,11 @@ class SparseOptimizer(torch.optim.Optimizer):
                     f"tensor of shape {list(shape)}. Change its values with copy_()."
                 )
         return state
+
+    def state_dict(self) -> dict[str, Any]:
+        for operator, _ in self._trained:
+            operator.synchronize()  # or the step counts could include withheld steps
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # PyTorch's version would round the state to a 16-bit table's dtype, share memory with

@@ -65,3 +65,8 @@ class Cohort:
                 "optimizers do not apply that: give the table to a torch.optim optimizer too.",
                 stacklevel=1,
             )
+
+    def retreat(self) -> None:
+        """Take back the count of a step that a GPU withheld."""
+        for state in self._states:
+            state["step"] -= 1

@@ -2,8 +2,11 @@
 
 import math
 
+import torch
+
 from recloom.profiler import annotate
 from recloom.train import gradients
+from recloom.train.device_watch import DeviceWatch
 from recloom.train.finite import all_finite
 from recloom.train.hook import Hook
 from recloom.train.run import Run
@@ -12,31 +15,58 @@ from recloom.train.run import Run
 class NonFiniteGuard(Hook):
     """Raises `FloatingPointError` for a training loss or a gradient that is not finite.
 
-    That happens before any optimizer steps, and no checkpoint is taken after it. On a GPU, it
-    waits for the device once a step.
+    No optimizer applies that step, and no checkpoint is taken after it. On a GPU the error comes a
+    few steps later, if the dense optimizers are `fused`; otherwise each step waits for the device.
     """
 
     order = 10  # after hooks that change gradients
 
+    def __init__(self) -> None:
+        self._watch: DeviceWatch | None = None
+        self._chosen = False
+
+    def on_start(self, run: Run) -> None:
+        self._watch, self._chosen = None, False
+
     def on_step(self, run: Run) -> None:
         if run.accumulating:
-            _check_loss(run)
+            self._check(run, [])
 
     @annotate("recloom.hooks.guard")
     def on_backward(self, run: Run) -> None:
-        _check_loss(run)
         optimizers = run.optimizers
         found = [*map(gradients.values, gradients.dense(optimizers))]
         for optimizer in gradients.sparse(optimizers):
             found += optimizer._gradient_sources()
-        if not all_finite(found):
-            raise _error(run, f"The gradient of {_culprit(run)} is not finite")
+        self._check(run, found)
 
+    def on_end(self, run: Run) -> None:
+        if self._watch is not None:
+            self._watch.close()
 
-def _check_loss(run: Run) -> None:
-    batch = run.last_batch
-    if batch is not None and batch.rows and not math.isfinite(loss := batch.loss.item()):
-        raise _error(run, f"The loss is {loss}")
+    def on_exception(self, run: Run) -> None:
+        self.on_end(run)
+
+    def _check(self, run: Run, found: list[torch.Tensor]) -> None:
+        assert run.last_batch is not None
+        loss, rows = run.last_batch.loss, run.last_batch.rows
+        if not self._chosen and DeviceWatch.suits(run.optimizers, loss.device):
+            self._watch = DeviceWatch(run.optimizers, loss.device)
+        self._chosen = True
+        if self._watch is not None:
+            self._settle(wait=False)
+            self._watch.add([loss if rows else loss.new_zeros(()), *found], _place(run))
+        elif rows and not math.isfinite(value := loss.item()):
+            raise _error(f"The loss is {value}", _place(run))
+        elif not all_finite(found):
+            raise _error(f"The gradient of {_culprit(run)} is not finite", _place(run))
+        elif not loss.is_cpu:  # the wait is over already, and a bad id should stop this step too
+            for operator in gradients.operators(run.optimizers):
+                operator.synchronize()
+
+    def _settle(self, wait: bool = True) -> None:
+        if self._watch is not None and (place := self._watch.first_bad(wait=wait)):
+            raise _error("The loss or a gradient is not finite", place)
 
 
 def _culprit(run: Run) -> str:
@@ -46,8 +76,12 @@ def _culprit(run: Run) -> str:
     return "the embeddings"
 
 
-def _error(run: Run, problem: str) -> FloatingPointError:
+def _place(run: Run) -> str:
+    return f"step {run.step + 1} (epoch {run.epoch}, batch {run.batches_done})"
+
+
+def _error(problem: str, place: str) -> FloatingPointError:
     return FloatingPointError(
-        f"{problem} at step {run.step + 1} (epoch {run.epoch}, batch {run.batches_done}), so no "
-        "weight was updated. Lower the learning rates, or look for NaN in that batch."
+        f"{problem} at {place}, so no weight was updated. Lower the learning rates, or look for "
+        "NaN in that batch."
     )

@@ -12,7 +12,7 @@ from recloom.embedding import Table
 from recloom.errors import UserError
 from recloom.workload.generation import Batch
 from recloom.workload.replaying.settings import Model
-from recloom.workload.replaying.sides import LR, Side, Tensors, by_feature
+from recloom.workload.replaying.sides import CPU, LR, Side, Tensors, by_feature
 from recloom.workload.workload import Workload
 
 _FBGEMM_OPTIMIZERS = {
@@ -42,8 +42,8 @@ def _fbgemm(module: str) -> Any:
 class Fbgemm(Side):
     """An operator for each pooling and precision, as in TorchRec, since FBGEMM's cannot mix."""
 
-    def __init__(self, workload: Workload, model: Model) -> None:
-        super().__init__(workload, model)
+    def __init__(self, workload: Workload, model: Model, device: torch.device = CPU) -> None:
+        super().__init__(workload, model, device)
         tables, table_map = model.tables(workload), workload.feature_table_map
         groups: dict[object, list[int]] = {}
         # FBGEMM updates a table once only if its features are neighbours.
@@ -57,8 +57,10 @@ class Fbgemm(Side):
             numbers = sorted({table_map[feature] for feature in features})
             own_map = [numbers.index(table_map[feature]) for feature in features]
             own = [tables[number] for number in numbers]
-            build = _fbgemm_inference if model.bits else _fbgemm_training
-            self._operators.append(build(own, own_map, model))
+            if model.bits:
+                self._operators.append(_fbgemm_inference(own, own_map, model))
+            else:
+                self._operators.append(_fbgemm_training(own, own_map, model, device))
             sizes = [workload.batch_params.Bs[feature] for feature in features]
             varies = len(set(sizes)) > 1
             per_rank = {"batch_size_per_feature_per_rank": [[size] for size in sizes]}
@@ -94,9 +96,12 @@ class Fbgemm(Side):
         return [operator(*call, **options) for operator, call, options in calls]
 
 
-def _fbgemm_training(tables: list[Table], table_map: list[int], model: Model) -> Any:
+def _fbgemm_training(
+    tables: list[Table], table_map: list[int], model: Model, device: torch.device
+) -> Any:
     fbgemm = _fbgemm("training")
-    place = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+    location = fbgemm.EmbeddingLocation["HOST" if device == CPU else "DEVICE"]
+    place = location, fbgemm.ComputeDevice[device.type.upper()]
     return fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
         [(table.rows, table.dim, *place) for table in tables],
         table_map,
@@ -131,11 +136,12 @@ def _for_torch(model: Model) -> Model:
 class Torch(Side):
     """A sparse module per table. It is spared splitting the input and joining the outputs."""
 
-    def __init__(self, workload: Workload, model: Model) -> None:
-        super().__init__(workload, model)
+    def __init__(self, workload: Workload, model: Model, device: torch.device = CPU) -> None:
+        super().__init__(workload, model, device)
         modules: list[nn.Embedding | nn.EmbeddingBag] = []
         for table in model.tables(workload):
-            weight = torch.empty(table.rows, table.dim, dtype=table.dtype).uniform_(-0.01, 0.01)
+            weight = torch.empty(table.rows, table.dim, dtype=table.dtype, device=device)
+            weight.uniform_(-0.01, 0.01)
             options: dict[str, Any] = {"freeze": False, "sparse": True}
             if table.pooling == "none":
                 modules.append(nn.Embedding.from_pretrained(weight, **options))

@@ -13,13 +13,14 @@ from recloom.workload.replaying.settings import OPTIMIZERS, Model
 from recloom.workload.workload import Workload
 
 LR = 0.05
+CPU = torch.device("cpu")
 Tensors = Sequence[torch.Tensor]
 
 
 class Side:
     """Making one allocates its tables."""
 
-    def __init__(self, workload: Workload, model: Model) -> None:
+    def __init__(self, workload: Workload, model: Model, device: torch.device = CPU) -> None:
         self.workload, self.trains = workload, model.optimizer is not None
 
     @staticmethod
@@ -43,9 +44,10 @@ class Side:
 
 
 class Recloom(Side):
-    def __init__(self, workload: Workload, model: Model) -> None:
-        super().__init__(workload, model)
-        tables = BatchedEmbedding(model.tables(workload), workload.feature_table_map)
+    def __init__(self, workload: Workload, model: Model, device: torch.device = CPU) -> None:
+        super().__init__(workload, model, device)
+        with device:
+            tables = BatchedEmbedding(model.tables(workload), workload.feature_table_map)
         self._operator: Operator = quantize(tables, model.bits) if model.bits else tables
         self._batch_sizes = workload.batch_sizes
         if model.optimizer is not None:

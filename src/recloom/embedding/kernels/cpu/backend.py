@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from recloom.embedding.faults import Ledger
 from recloom.embedding.kernels.cpu import lookup_drivers, lookup_routines, outputs, threads
 from recloom.embedding.kernels.cpu.records import LOOKAHEAD, Call, Check
 from recloom.embedding.kernels.cpu.update_launch import update
@@ -27,8 +28,8 @@ def _pieces(features: int, work: int, team: int) -> int:
 
 
 def check(
-    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout
-) -> tuple[torch.Tensor, torch.Tensor, int] | None:
+    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, ledger: Ledger
+) -> Lookups | None:
     ids, entries, features = indices.numel(), offsets.numel(), len(layout.records)
     rows = _empty(ids + LOOKAHEAD, torch.int32).resize_(ids)  # keeps the larger storage
     own_offsets = _empty(entries, torch.int32)
@@ -52,7 +53,7 @@ def check(
         return None
     job.next_task = 0
     threads.run(lookup_drivers.check_ids(), job, team)
-    return rows, own_offsets, job.bad
+    return Lookups(layout, rows, own_offsets, None, job.bad)
 
 
 def _walk(

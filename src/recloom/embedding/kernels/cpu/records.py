@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from recloom.embedding.kernels.rules import MOST_STATES
 from recloom.embedding.layout import record_type
 
 # `Lookups.rows` has this many readable entries past its end, so that prefetching needs no check.
@@ -16,7 +17,6 @@ LOOKAHEAD = 256
 ROW_SHIFT = 32
 # Sorting a key costs about as much as adding this many columns.
 KEY_COST = 32
-MOST_STATES = 4
 MOST_DIGIT_BITS = 12
 
 CHECK = record_type(

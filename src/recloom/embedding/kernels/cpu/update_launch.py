@@ -14,7 +14,6 @@ from recloom.embedding.kernels.cpu.records import (
     KEY_COST,
     LOOKAHEAD,
     MOST_DIGIT_BITS,
-    MOST_STATES,
     ROW_SHIFT,
     SCRATCH,
     TABLE,
@@ -24,7 +23,7 @@ from recloom.embedding.kernels.cpu.records import (
     Update,
 )
 from recloom.embedding.kernels.interface import Gradient, Targets
-from recloom.embedding.kernels.rules import Rule, Setting
+from recloom.embedding.kernels.rules import MOST_STATES, Recipe, Rule, Setting
 
 
 def update(
@@ -36,10 +35,8 @@ def update(
 ) -> None:
     features = targets.tables.features
     weighted = any(gradient.lookups.weights is not None for gradient in gradients)
-    numbers = {name: value for name, value in settings.items() if isinstance(value, float)}
-    switches = tuple([item for item in settings.items() if item[0] not in numbers])
-    recipe = update_routine.Recipe(rule, tuple(numbers), switches, weighted)
-    key = (recipe, seed is not None)
+    recipe, numbers = Recipe.of(rule, settings)
+    key = (recipe, weighted, seed is not None)
     if key not in targets.cache:
         targets.cache[key] = _table_records(targets, *key)
     _, tables, widest = targets.cache[key]
@@ -48,7 +45,7 @@ def update(
     team = threads.count(ids * (features.mean_dim + KEY_COST))
     # These locals own the memory whose addresses the drivers get.
     passes = (GradientBlock * len(gradients))(*map(_gradient_block, gradients))
-    values = (ctypes.c_float * len(numbers))(*numbers.values())
+    values = (ctypes.c_float * len(numbers))(*numbers)
     tasks = (ctypes.c_char * ((len(targets.numbers) + 2 * team) * UPDATE_TASK.itemsize))()
     per_table = (ctypes.c_char * (len(features.tables) * TALLY.itemsize))()
     stretches = (ctypes.c_int64 * team)()
@@ -89,7 +86,7 @@ def _gradient_block(gradient: Gradient) -> ctypes.Structure:
 
 
 def _table_records(
-    targets: Targets, recipe: update_routine.Recipe, stochastic: bool
+    targets: Targets, recipe: Recipe, weighted: bool, stochastic: bool
 ) -> tuple[object, int, int]:
     """The TABLE records, their address, and the widest dim."""
     rows = []
@@ -97,6 +94,7 @@ def _table_records(
         table, weight = targets.tables.features.tables[number], targets.tables.weights[number]
         routine = update_routine.update(
             recipe,
+            weighted,
             table.dim,
             weight.dtype,
             tuple((name, tensor.dim() == 1) for name, tensor in state.items()),

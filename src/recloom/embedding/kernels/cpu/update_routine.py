@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -20,20 +20,9 @@ from recloom.embedding.kernels.cpu.rows import (
     tile_width,
     tiles,
 )
-from recloom.embedding.kernels.rules import Rule, Setting
+from recloom.embedding.kernels.rules import Recipe
 
 _KEYS_AHEAD = 16
-
-
-class Recipe(NamedTuple):
-    """What is fixed at compile time for all the tables of a launch."""
-
-    rule: Rule
-    numbers: tuple[str, ...]  # the settings that are read at run time, in order
-    switches: tuple[tuple[str, Setting], ...]  # the others
-    weighted: bool
-
-
 States = tuple[tuple[str, bool], ...]  # each name, and whether it has one number per row
 
 
@@ -75,11 +64,18 @@ class _Row:
 
 class _Update(Function):
     def __init__(
-        self, recipe: Recipe, dim: int, dtype: torch.dtype, states: States, stochastic: bool
+        self,
+        recipe: Recipe,
+        weighted: bool,
+        dim: int,
+        dtype: torch.dtype,
+        states: States,
+        stochastic: bool,
     ) -> None:
         super().__init__(4)
         update, table, scratch, self._distinct = self.arguments
         self._recipe, self._dim, self._stochastic = recipe, dim, stochastic
+        self._weighted = weighted
         self._keys, self._runs, self._base, self._elements, self._scales, self._spill = (
             scratch.field(SCRATCH, name)
             for name in ("keys", "runs", "base", "elements", "scales", "row")
@@ -126,7 +122,7 @@ class _Update(Function):
             with self.loop(begin, end) as index:
                 element = self._keys.index(index * 2)
                 scale: Value | float = 1.0
-                if self._recipe.weighted:
+                if self._weighted:
                     element, scale = (
                         self._elements.index(element),
                         (self._scales + element * 4).load(F32),
@@ -170,5 +166,9 @@ class _Update(Function):
 
 
 @functools.cache
-def update(recipe: Recipe, dim: int, dtype: torch.dtype, states: States, stochastic: bool) -> int:
-    return _compiler.routine_address(_Update(recipe, dim, dtype, states, stochastic).build())
+def update(
+    recipe: Recipe, weighted: bool, dim: int, dtype: torch.dtype, states: States, stochastic: bool
+) -> int:
+    return _compiler.routine_address(
+        _Update(recipe, weighted, dim, dtype, states, stochastic).build()
+    )
