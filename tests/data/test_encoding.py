@@ -104,7 +104,7 @@ def test_each_pass_gives_every_row_whole_in_a_new_order(tmp_path, monkeypatch, i
     assert isinstance(data.train.ids.base, np.memmap)
     assert data.train.ids.dtype == index
     users, tags = (data.encoder.vocabularies[name].ids.to_pylist() for name in ("user", "tags"))
-    loader, orders = Loader(data.train, data.encoder, 32, seed=1), ([], [])
+    loader, orders = Loader(data.train, data.encoder.shape, 32, seed=1), ([], [])
     for order in orders:
         for dense, sparse, labels in loader:
             assert sparse.keys == ("user", "x", "tags")

@@ -24,6 +24,9 @@ _FILES = "CSV, TSV (either may be gzipped) or Parquet files."
 TrainingFiles = Annotated[list[str] | None, Argument(metavar="DATA...", help=_FILES)]
 Files = Annotated[list[Path], Argument(metavar="DATA...", help=_FILES)]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="The --out folder of `recloom train`.")]
+Workload = Annotated[
+    Path, Argument(metavar="WORKLOAD", help="A workload, FBGEMM's TBEDataConfig JSON, or a RUN.")
+]
 Labels = Annotated[
     list[str] | None,
     Option("--label", metavar="COL", help="The column to predict. Repeat it for several tasks."),
@@ -117,6 +120,9 @@ def train(
     device: Annotated[
         str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. [default: a GPU, if any]")
     ] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Shard the tables over so many processes.")
+    ] = None,
     checkpoint_every: Annotated[
         int | None, Option(metavar="STEPS", help="Save this often, as well as after validations.")
     ] = None,
@@ -148,6 +154,7 @@ def train(
         "training.batch_size": batch_size,
         "training.seed": seed,
         "training.init_from": init_from,
+        "sharding.workers": workers,
         "run.device": device,
         "run.checkpoint_every": checkpoint_every,
         "run.profile": profile or None,
@@ -235,10 +242,7 @@ def trace(
 
 @app.command()
 def replay(
-    file: Annotated[
-        Path,
-        Argument(metavar="WORKLOAD", help="A workload, FBGEMM's TBEDataConfig JSON, or a RUN."),
-    ],
+    file: Workload,
     index_dtype: Annotated[
         list[str] | None, Option(metavar="A,B", help="int32 or int64. [default: as recorded]")
     ] = None,
@@ -298,6 +302,36 @@ def replay(
         print(json.dumps(report))
     else:
         replay_output.show_replay(report)
+
+
+@app.command()
+def plan(
+    file: Workload,
+    ranks: Annotated[int, Option(metavar="N", help="How many processes share the tables.")],
+    memory_gb: Annotated[
+        float | None, Option(metavar="X", help="The most for one rank's tables and their state.")
+    ] = None,
+    optimizer: Annotated[
+        str, Option(metavar="NAME", help="Decides the state, and which cuts are allowed.")
+    ] = "RowwiseAdagrad",
+    pins: Annotated[
+        list[str] | None,
+        Option("--pin", metavar="TABLE=PLACE", help="A rank, table, row, column or replicated."),
+    ] = None,
+    wire_dtype: Annotated[str, Option(metavar="NAME", help="float32 or bfloat16.")] = "float32",
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show where a workload's tables would lie, and what that costs each rank."""
+    from recloom.cli import output, plan_output
+
+    with output.working("Planning"):
+        from recloom.job.planning import plan_file
+
+        described = plan_file(file, ranks, memory_gb, optimizer, pins or (), wire_dtype)
+    if as_json:
+        print(json.dumps(described))
+    else:
+        plan_output.show_plan(described)
 
 
 def _listed(values: list[str] | None) -> list[str]:

@@ -40,10 +40,10 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def working(text: str) -> Iterator[Callable[[], None]]:
+def working(text: str, *, shown: bool = True) -> Iterator[Callable[[], None]]:
     """Show a spinner on a terminal, until the block ends or calls what it is given."""
     terminal = console(stderr=True)
-    if terminal.is_terminal:
+    if shown and terminal.is_terminal:
         with terminal.status(text) as status:
             yield status.stop
     else:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -58,6 +59,15 @@ class Quantiles:
         return np.where(np.isnan(numbers), 0, self.edges.searchsorted(numbers) + 1)
 
 
+class Shape(NamedTuple):
+    """What a model and a loader need to know of an encoder."""
+
+    table_rows: dict[str, int]
+    lists: list[str]
+    numbers: int
+    offset_dtype: str
+
+
 class Encoder:
     """All that was learnt from the training rows about how to read the columns."""
 
@@ -89,6 +99,10 @@ class Encoder:
             else len(self.quantiles[name].edges) + 2
             for name in self.singles + self.lists
         }
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.table_rows, self.lists, len(self.numbers), self.settings.offset_dtype)
 
     def encode(self, chunk: Chunk, labels: Sequence[str]) -> Rows:
         index_type = np.dtype(self.settings.index_dtype)

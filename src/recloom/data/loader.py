@@ -1,10 +1,10 @@
 """Streaming batches from encoded rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
-from recloom.data.encoder import Encoder
+from recloom.data.encoder import Shape
 from recloom.data.rows import Batch, Rows
 from recloom.data.sampling import shuffled
 from recloom.profiler import annotate
@@ -13,13 +13,21 @@ _ROWS_PER_SHUFFLE = 1 << 16  # enough to make the cost of each NumPy call neglig
 
 
 class Loader:
-    """Every row once per pass: in order or, given a seed, in a new random order each pass."""
+    """Every row once per pass: in order or, given a seed, in a new random order each pass.
+
+    `share` gives the part of a batch of so many rows that this rank takes. It reads no other.
+    """
 
     def __init__(
-        self, rows: Rows, encoder: Encoder, batch_size: int, seed: int | None = None
+        self,
+        rows: Rows,
+        shape: Shape,
+        batch_size: int,
+        seed: int | None = None,
+        share: Callable[[int], slice] = slice,
     ) -> None:
-        self._rows, self._batch_size, self._seed = rows, batch_size, seed
-        self._keys, self._offset_dtype = tuple(encoder.table_rows), encoder.settings.offset_dtype
+        self._rows, self._batch_size, self._seed, self._share = rows, batch_size, seed, share
+        self._keys, self._offset_dtype = tuple(shape.table_rows), shape.offset_dtype
         self._passes = self._given = self._resume_at = 0
 
     def __len__(self) -> int:
@@ -35,9 +43,9 @@ class Loader:
                 order = shuffled(order, count, (self._seed, self._passes))
             for first in range(0, len(order), size):
                 self._given += 1
-                with annotate(
-                    "recloom.load_batch", rows=len(chosen := order[first : first + size])
-                ):
+                chosen = order[first : first + size]
+                chosen = chosen[self._share(len(chosen))]
+                with annotate("recloom.load_batch", rows=len(chosen)):
                     batch = self._rows.take(chosen).batch(self._keys, self._offset_dtype)
                 yield batch
         self._passes, self._given = self._passes + 1, 0

@@ -18,6 +18,7 @@ from recloom.data.source import Source
 from recloom.data.vocabulary import Vocabulary
 from recloom.errors import UserError
 
+TRAIN, VALID = "train", "valid"  # the folders of a cache
 _QUANTILE_SAMPLE = 200_000
 
 Mask = NDArray[np.bool_]
@@ -42,7 +43,7 @@ class Dataset:
     seed: int
 
     def prepare(self, encoder: Encoder, cache: Path) -> Prepared:
-        writers = CacheWriter(cache / "train"), CacheWriter(cache / "valid")
+        writers = CacheWriter(cache / TRAIN), CacheWriter(cache / VALID)
         total = 0
         for chunk, *masks in self._chunks([*self.train, *self.valid]):
             rows = encoder.encode(chunk, self.settings.labels)

@@ -1,13 +1,13 @@
 """The lookup as autograd sees it."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from recloom._uncompiled import uncompiled
 from recloom.embedding.inputs import plain
-from recloom.embedding.kernels.interface import Gradient, Kernels, Lookups, Tables
-from recloom.embedding.pending import PendingGradients, seal
+from recloom.embedding.kernels.interface import Gradient, Lookups, Tables
+from recloom.embedding.pending import seal
 from recloom.profiler import annotate
 
 # Stands in the graph for all trainable tables, which get no `.grad`, so that backward reaches
@@ -16,11 +16,31 @@ with torch.inference_mode(False):
     ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
+class Reader(Protocol):
+    """The part of `Kernels` that reads the tables."""
+
+    def forward(self, lookups: Lookups, tables: Tables) -> torch.Tensor: ...
+    def weights_gradient(self, gradient: Gradient, tables: Tables) -> torch.Tensor: ...
+
+
+class Keeper(Protocol):
+    """Takes a gradient at the end of a backward pass, as `PendingGradients` does."""
+
+    def add(
+        self,
+        gradient: Gradient,
+        sealed: object,
+        tables: Tables,
+        numbers: frozenset[int],
+        pass_id: int,
+    ) -> None: ...
+
+
 class Call(NamedTuple):
-    kernels: Kernels
+    kernels: Reader
     lookups: Lookups
     tables: Tables
-    pending: PendingGradients
+    pending: Keeper
     trainable: frozenset[int]
 
 

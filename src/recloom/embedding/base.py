@@ -13,6 +13,7 @@ from recloom.embedding.faults import Ledger
 from recloom.embedding.kernels import KernelChoice, select
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.layout import Features, Layout
+from recloom.embedding.region import Region
 from recloom.embedding.table import Table
 from recloom.errors import suggest
 from recloom.profiler import annotate
@@ -23,13 +24,27 @@ Observer = Callable[[Lookups, torch.dtype, torch.dtype], None]
 
 
 class TableModule(nn.Module):
-    """Holds one table, which gives it the `state_dict` key `<name>.weight`."""
+    """Holds one table, which gives it the `state_dict` key `<name>.weight`.
+
+    Args:
+        seed: Of its initial values.
+        part_of: For a shard, the whole table and the region of it that `weight` holds.
+    """
 
     weight: torch.Tensor
 
-    def __init__(self, table: Table, weight: torch.Tensor) -> None:
+    def __init__(
+        self,
+        table: Table,
+        weight: torch.Tensor,
+        seed: int = 0,
+        part_of: tuple[Table, Region] | None = None,
+    ) -> None:
         super().__init__()
-        self.table = table
+        self.table, self.seed = table, seed
+        self.whole, self.region = part_of or (table, Region.whole(table))
+        self.is_shard = part_of is not None
+        self.is_copy = False  # of a table that an earlier rank holds too
         self.shape = weight.shape
         self.file = None if table.path is None else Path(table.path).absolute()
         self._address = weight.data_ptr()
@@ -41,7 +56,8 @@ class TableModule(nn.Module):
     def reset_parameters(self) -> None:
         """Draw the rows again, as after `to_empty`."""
         if self.weight.is_floating_point():
-            storage.initialise(self.weight.detach(), self.table)
+            self.seed = storage.draw_seed()
+            storage.initialise(self.weight.detach(), self.whole, self.seed, self.region)
 
     def check(self, dtypes: Collection[torch.dtype], device: torch.device) -> None:
         """Kernels get a bare address, and anyone may have replaced the tensor."""
@@ -72,7 +88,8 @@ class TableModule(nn.Module):
         return {**super().__getstate__(), "file": None}  # a copy lives in memory
 
     def extra_repr(self) -> str:
-        return f"{self.table.rows}, {self.table.dim}, pooling={self.table.pooling!r}"
+        shard = f", shard={list(self.shape)}" * self.is_shard
+        return f"{self.whole.rows}, {self.whole.dim}, pooling={self.whole.pooling!r}{shard}"
 
 
 class Operator(nn.Module):
@@ -110,9 +127,9 @@ class Operator(nn.Module):
             if table.name in vars(self) or table.name.startswith("_"):
                 raise ValueError(f"The name {table.name!r} is reserved; rename that table.")
 
-    def _add_table(self, table: Table, weight: torch.Tensor) -> None:
+    def _add_table(self, table: Table, weight: torch.Tensor, seed: int = 0) -> None:
         # add_module would refuse everyday names, such as "type", that nn.Module has as methods.
-        self._modules[table.name] = TableModule(table, weight)
+        self._modules[table.name] = TableModule(table, weight, seed)
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -206,6 +223,11 @@ class Operator(nn.Module):
             lookups = inputs.check_call(kernels, self._features, ledger, device, *given, will_split)
             span.args["lookups"] = lookups.rows.numel()
             output = self._look_up(kernels, lookups, tables, weights)
+        return self._finished(output, lookups, indices, offsets)
+
+    def _finished(
+        self, output: torch.Tensor, lookups: Lookups, indices: torch.Tensor, offsets: torch.Tensor
+    ) -> tuple[torch.Tensor, Layout]:
         for observer in self._observers:
             observer(lookups, indices.dtype, offsets.dtype)
         if self._output_dtype != torch.float32:

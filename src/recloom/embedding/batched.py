@@ -1,6 +1,7 @@
 """The trainable table-batched embedding operator."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -41,6 +42,7 @@ class BatchedEmbedding(Operator):
     """
 
     _formats: Mapping[torch.dtype, Format] = MappingProxyType({d: d for d in TABLE_DTYPES})
+    _split_by_column: frozenset[int] = frozenset()  # the tables whose rows lie on several ranks
 
     def __init__(
         self,
@@ -55,13 +57,19 @@ class BatchedEmbedding(Operator):
         tables = tuple(tables)
         table_map = range(len(tables)) if feature_table_map is None else feature_table_map
         features = Features(tables, tuple(table_map))
+        if unused := set(range(len(tables))) - set(features.table_map):
+            raise ValueError(
+                f"No feature reads table {tables[min(unused)].name!r}. "
+                "Map a feature to it, or remove it."
+            )
         super().__init__(features, index_dtype, offset_dtype, bad_ids, kernels)
         paths = [Path(table.path).resolve() for table in tables if table.path is not None]
         if len(set(paths)) < len(paths):
             raise ValueError("Two tables have the same path; give each its own file.")
         self._pending = PendingGradients()
         for table in tables:
-            self._add_table(table, storage.create_weight(table))
+            seed = storage.draw_seed()
+            self._add_table(table, storage.create_weight(table, seed), seed)
 
     @classmethod
     def from_modules(
@@ -92,12 +100,27 @@ class BatchedEmbedding(Operator):
     ) -> torch.Tensor:
         if not torch.is_grad_enabled():
             return kernels.forward(lookups, tables)
-        trainable = frozenset(
-            [i for i, weight in enumerate(tables.parameters) if weight.requires_grad]
-        )
+        trainable = self._trainable(tables)
         call = Call(kernels, lookups, tables, self._pending, trainable)
         output: torch.Tensor = Lookup.apply(ANCHOR if trainable else None, per_sample_weights, call)
         return output
+
+    @staticmethod
+    def _trainable(tables: Tables) -> frozenset[int]:
+        return frozenset([i for i, weight in enumerate(tables.parameters) if weight.requires_grad])
+
+    def _current_tables(self) -> list[Table]:
+        """With the dtypes that `.to()` has left them."""
+        return [replace(table, dtype=self.weight(table.name).dtype) for table in self.tables]
+
+    def _default_seed(self) -> int:
+        """For stochastic rounding."""
+        return torch.initial_seed()
+
+    def _squared_norm(self, squares: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        """Of all the gradients, given that of each table that has one."""
+        zero = self.weight(self.tables[0].name).new_zeros((), dtype=torch.float32)
+        return torch.stack([zero, *squares.values()]).sum()
 
 
 def operators_in(module: nn.Module) -> list[BatchedEmbedding]:

@@ -58,11 +58,6 @@ class Features:
                     f"feature_table_map[{feature}] is {index!r}, but the tables are numbered "
                     f"0 to {len(self.tables) - 1}."
                 )
-        if unused := set(range(len(self.tables))) - set(self.table_map):
-            raise ValueError(
-                f"No feature reads table {self.tables[min(unused)].name!r}. "
-                "Map a feature to it, or remove it."
-            )
 
     def __len__(self) -> int:
         return len(self.table_map)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -78,6 +78,8 @@ class SparseBatch:
         """These features, in this order."""
         if tuple(keys) == tuple(self.keys):
             return self
+        if (ready := vars(self).get("_ahead", {}).pop(tuple(keys), None)) is not None:
+            return cast(SparseBatch, ready)
         places = {key: place for place, key in enumerate(self.keys)}
         for key in keys:
             if key not in places:
@@ -99,6 +101,12 @@ class SparseBatch:
             None if self.weights is None else gather(self.weights),
             None if self.batch_sizes is None else [sizes[place] for place in chosen],
         )
+
+    def _select_ahead(self, keys: Sequence[str]) -> "SparseBatch":
+        """The next `select` of these gives the same tensors, by which a prefetch is recognised."""
+        if (selected := self.select(keys)) is not self:
+            vars(self).setdefault("_ahead", {})[tuple(keys)] = selected
+        return selected
 
     def _boundaries(self) -> tuple[list[int], list[int], list[int]]:
         """Each feature's number of bags, first bag and first id; the last two end with totals."""

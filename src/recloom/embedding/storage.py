@@ -6,12 +6,15 @@ import math
 import mmap
 import os
 import tempfile
+from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
 
 from recloom._files import atomic
+from recloom.embedding.region import Region
 from recloom.embedding.table import Table
 
 # A table file is a safetensors file with one tensor. The padded header puts rows on a page edge.
@@ -20,6 +23,8 @@ _FORMAT = 1
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _HUGE_PAGE = 2 << 20
 _BLOCK_ELEMENTS = 1 << 22
+_SEEDED_ELEMENTS = 1 << 18
+_UNALLOCATED = ContextVar("unallocated", default=False)
 
 
 def zeros(
@@ -49,24 +54,50 @@ def row_blocks(weight: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
     return torch.split(weight, max(1, _BLOCK_ELEMENTS // dim))
 
 
-def initialise(weight: torch.Tensor, table: Table) -> None:
+@contextlib.contextmanager
+def unallocated() -> Iterator[None]:
+    """Tables that are declared in the block go on the meta device, and all else where it would."""
+    token = _UNALLOCATED.set(True)
+    try:
+        yield
+    finally:
+        _UNALLOCATED.reset(token)
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**32, (), device="cpu"))
+
+
+def initialise(weight: torch.Tensor, table: Table, seed: int, region: Region | None = None) -> None:
+    """`weight` holds `region`, by default the whole table.
+
+    Each block of rows has its own seed and is drawn as float32 on the CPU, so a value is the same
+    in every shard, in every dtype and on every device.
+    """
+    region, generator = region or Region.whole(table), torch.Generator()
+    if weight.is_meta or not weight.numel():
+        return
     scale = table.rows**-0.5 if table.init_scale is None else table.init_scale
-    for block in row_blocks(weight, table.dim):
-        # Drawn in float32, so that one seed gives the same table in every dtype.
-        block.copy_(torch.empty_like(block, dtype=torch.float32).uniform_(-scale, scale))
+    height = min(table.rows, max(1, _SEEDED_ELEMENTS // table.dim))
+    values = torch.empty(height, table.dim, dtype=torch.float32, device="cpu")
+    for number, start in enumerate(range(0, table.rows, height)):
+        values.uniform_(-scale, scale, generator=generator.manual_seed(seed + number))
+        region.fill(weight, Region(range(start, start + height), range(table.dim)), values)
 
 
-def create_weight(table: Table) -> torch.Tensor:
+def create_weight(table: Table, seed: int) -> torch.Tensor:
     """The table's `[rows, dim]` tensor: freshly initialised, or its existing file."""
     shape = (table.rows, table.dim)
+    if _UNALLOCATED.get():
+        return torch.empty(shape, dtype=table.dtype, device="meta")
     if table.path is None:
         weight = zeros(shape, table.dtype)
         if table.init_scale != 0:
-            initialise(weight, table)
+            initialise(weight, table, seed)
         return weight
     path = Path(table.path)
     if not path.exists():
-        _create_file(path, table)
+        _create_file(path, table, seed)
     with path.open("rb+") as file:
         _check_file(file, table)
         return _map(file, shape, table.dtype, _HEADER_BYTES, random_access=True)
@@ -93,7 +124,7 @@ def _entry(table: Table) -> dict[str, object]:
     }
 
 
-def _create_file(path: Path, table: Table) -> None:
+def _create_file(path: Path, table: Table, seed: int) -> None:
     header = {"__metadata__": {"recloom_table": str(_FORMAT)}, "weight": _entry(table)}
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as scratch, scratch.open("wb+") as file:
@@ -103,7 +134,8 @@ def _create_file(path: Path, table: Table) -> None:
         _reserve(file, _HEADER_BYTES + _data_bytes(table), path)
         if table.init_scale != 0:
             shape = (table.rows, table.dim)
-            initialise(_map(file, shape, table.dtype, _HEADER_BYTES, random_access=False), table)
+            weight = _map(file, shape, table.dtype, _HEADER_BYTES, random_access=False)
+            initialise(weight, table, seed)
 
 
 def _check_file(file: BinaryIO, table: Table) -> None:

@@ -40,6 +40,8 @@ def tables_like(modules: Mapping[str, TorchEmbedding]) -> list[Table]:
 
 
 def copy_weights(modules: Mapping[str, TorchEmbedding], operator: Operator) -> None:
+    if next(operator.parameters()).is_meta:
+        raise ValueError("from_modules needs whole tables. Pass shard() the model, already built.")
     operator.to(next(iter(modules.values())).weight.device)
     if len(dtypes := {module.weight.dtype for module in modules.values()}) == 1:
         operator.to(dtypes.pop())  # so that the output has their dtype too

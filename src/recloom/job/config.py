@@ -161,6 +161,21 @@ class MetricsSettings(Section):
     """Also measure training, over this many of an epoch's newest rows; 0 is off."""
 
 
+class ShardingSettings(Section):
+    workers: Annotated[int, Field(ge=1, le=256)] = 1
+    """How many processes to start on this host. Under torchrun, that decides."""
+    memory_gb: Decay = 0.0
+    """The most that one rank's tables and their state may take; 0 is no limit."""
+    pins: dict[str, Literal["table", "row", "column", "replicated"] | CountOrOff] = Field(
+        default={}
+    )
+    """By column, a rank or a placement, as in { user = "row", item = 0 }."""
+    wire_dtype: Literal["float32", "bfloat16"] = "float32"
+    """Of the embeddings and gradients that ranks exchange: float32 or bfloat16."""
+    timeout: Annotated[float, Field(ge=1, le=1e6)] = 300.0
+    """The seconds that a rank waits for another before it stops."""
+
+
 class Config(Section):
     version: Literal[1] = 1
     data: DataSettings = DataSettings()
@@ -169,4 +184,5 @@ class Config(Section):
     training: TrainingSettings = TrainingSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     metrics: MetricsSettings = MetricsSettings()
+    sharding: ShardingSettings = ShardingSettings()
     run: RunSettings = RunSettings()

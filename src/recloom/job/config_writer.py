@@ -21,7 +21,7 @@ def config_text(config: Config, reasons: Mapping[str, str] | None = None) -> str
             options["separator"] = column.separator
         value = options if len(options) > 1 else column.role
         lines.append(_entry(name, value, (reasons or {}).get(name)))
-    for title in ("model", "training", "schedule", "metrics", "run"):
+    for title in ("model", "training", "schedule", "metrics", "sharding", "run"):
         lines += ["", *_section(title, getattr(config, title))]
     return "\n".join(lines) + "\n"
 
@@ -42,7 +42,8 @@ def _entry(key: str, value: Any, comment: str | None = None) -> str:
 def _inline(value: Any) -> str:
     """tomli_w quotes and escapes, but would spread lists and tables over several lines."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(_entry(key, item) for key, item in value.items()) + " }"
+        entries = ", ".join(_entry(key, item) for key, item in value.items())
+        return f"{{ {entries} }}" if entries else "{}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_inline, value)) + "]"
     return tomli_w.dumps({"v": value}).removeprefix("v = ").rstrip("\n")

@@ -13,7 +13,7 @@ from recloom.job.run_files import CONFIG, MANIFEST, damaged_error, read_manifest
 # Each stands for itself and for all the keys under it.
 _FREE_ON_RESUME = (
     *("data.train", "data.valid"),  # the files may move; their contents are compared
-    *("training.epochs", "training.patience", "metrics.mode", "run"),
+    *("training.epochs", "training.patience", "metrics.mode", "sharding", "run"),
 )
 # Turned on later, it could not describe a best model from before.
 _FIXED_ALL_THE_SAME = ("run.predictions",)

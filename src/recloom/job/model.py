@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from recloom.data.encoder import Encoder
+from recloom.data.encoder import Shape
 from recloom.data.rows import Batch
 from recloom.embedding import EmbeddingCollection, Table
 from recloom.errors import UserError
@@ -23,25 +23,32 @@ DIVERGED = (
 RankingModel = DCNv2 | DLRM
 
 
-def build_model(config: Config, encoder: Encoder) -> RankingModel:
-    settings, tables = config.model, {}
-    for number, (column, rows) in enumerate(encoder.table_rows.items()):
+def table_names(shape: Shape) -> dict[str, str]:
+    """A column's name may be anything; a table's becomes a key of the saved weights."""
+    return {
+        column: f"{number}_{re.sub(r'[^A-Za-z0-9]+', '_', column)}"
+        for number, column in enumerate(shape.table_rows)
+    }
+
+
+def build_model(config: Config, shape: Shape) -> RankingModel:
+    settings, names, tables = config.model, table_names(shape), {}
+    for column, rows in shape.table_rows.items():
         tables[column] = Table(
-            # A column's name may be anything; a table's becomes a key of the saved weights.
-            f"{number}_{re.sub(r'[^A-Za-z0-9]+', '_', column)}",
+            names[column],
             rows,
             settings.dim,
-            settings.list_pooling if column in encoder.lists else "sum",
+            settings.list_pooling if column in shape.lists else "sum",
             dtype=getattr(torch, settings.table_dtype),
             init_scale=settings.init_scale,
         )
     embeddings = EmbeddingCollection(
         tables.values(),
-        {column: table.name for column, table in tables.items()},
+        names,
         index_dtype=getattr(torch, config.data.index_dtype),
         offset_dtype=getattr(torch, config.data.offset_dtype),
     )
-    sizes = embeddings, len(encoder.numbers), len(config.data.labels)
+    sizes = embeddings, shape.numbers, len(config.data.labels)
     if settings.name == "dlrm":
         return DLRM(
             *sizes, bottom=settings.bottom, hidden=settings.hidden, dropout=settings.dropout
@@ -69,7 +76,7 @@ class Objective:
             logits, batch.labels.nan_to_num(), present.float()
         )
         # Validation has no guard. Training's comes after the metrics, which on a CPU raise at once.
-        if (loss.is_cpu or not model.training) and not loss.isfinite():
+        if (loss.is_cpu or not model.training) and len(logits) and not loss.isfinite():
             raise UserError(DIVERGED)
         # In float32, every logit above 17 would become exactly 1.
         scores = logits.detach().double().sigmoid()

@@ -37,8 +37,8 @@ def has_checkpoint(folder: Path) -> bool:
 
 
 @contextmanager
-def writing_to(folder: Path, resume: bool) -> Iterator[Path]:
-    """Lock the folder, and yield a scratch folder in it. A job that saves nothing leaves none."""
+def writing_to(folder: Path, resume: bool) -> Iterator[None]:
+    """Lock the folder, and remove its cache afterwards. A job that saves nothing leaves none."""
     check_run_folder(folder, resume)
     existed = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def writing_to(folder: Path, resume: bool) -> Iterator[Path]:
             _remove(folder / CACHE)  # a killed job leaves these
             for name in _BEFORE_TRAINING:
                 remove_partials(folder, name)
-            yield folder / CACHE
+            yield
         finally:
             _remove(folder / CACHE)
             saved = any((folder / name).exists() for name in _WORTH_KEEPING)
@@ -118,7 +118,7 @@ def load_run(folder: Path, assignments: Sequence[str] = ()) -> SavedRun:
         raise UserError(f"The run has no column {name!r}. {suggest(name, manifest['columns'])}")
     encoder = read_encoder(folder, config)
     with _reading(folder):
-        model = build_model(config, encoder).eval()
+        model = build_model(config, encoder.shape).eval()
         model.load_state_dict(weights)
     return SavedRun(config, encoder, model, manifest["columns"], manifest["headerless"])
 

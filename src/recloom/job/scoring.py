@@ -86,7 +86,7 @@ class Scorer:
         for name, ids in zip(encoder.table_rows, columns, strict=True):
             if name in self._ids:
                 self._ids[name] += np.array([len(ids), np.count_nonzero(ids == 0)])
-        return Loader(rows, encoder, SCORING_BATCH)
+        return Loader(rows, encoder.shape, SCORING_BATCH)
 
 
 def _write(batches: Iterator[pa.RecordBatch], out: Path) -> int:

@@ -2,33 +2,38 @@
 
 from pathlib import Path
 
-import torch
-
 from recloom.data.encoder import Encoder
+from recloom.embedding.region import Region
 from recloom.job.config import Config
 from recloom.job.continuing import check_fits, stored_config
 from recloom.job.model import RankingModel
 from recloom.job.run_files import damaged_error
 from recloom.job.run_folder import read_encoder, read_weights
+from recloom.train.storage.shards import tables_of
 
 
 class EarlierRun:
     def __init__(self, config: Config) -> None:
         self._folder = Path(config.training.init_from)
-        earlier = stored_config(self._folder)
-        check_fits(self._folder, earlier, config)
-        self.encoder: Encoder = read_encoder(self._folder, earlier)
+        self._config = stored_config(self._folder)
+        check_fits(self._folder, self._config, config)
         self._weights = read_weights(self._folder)
+
+    def encoder(self) -> Encoder:
+        return read_encoder(self._folder, self._config)
 
     def initialise(self, model: RankingModel) -> None:
         """Each new id starts as the unknown id, so the model starts by scoring as it did before."""
-        tables = {id(table) for table in model.embeddings.parameters()}
-        for name, own in model.state_dict(keep_vars=True).items():
-            saved = self._weights.get(name)
-            kept = own[: len(saved)] if id(own) in tables and saved is not None else own
-            if saved is None or kept.shape != saved.shape:
+        tables = tables_of(model)
+        for name, own in model.state_dict().items():
+            saved, table, shape = self._weights.get(name), tables.get(name), own.shape
+            if table is not None and saved is not None and saved.dim():
+                shape = (min(max(len(saved), 1), table.whole.rows), table.whole.dim)
+            if saved is None or saved.shape != shape:
                 raise damaged_error(self._folder, f"its weight {name} is absent or misshapen")
-            with torch.no_grad():
-                if id(own) in tables:
-                    own[len(saved) :] = saved[0]
-                kept.detach().copy_(saved)
+            if table is None:
+                own.copy_(saved)
+            else:
+                unknown = saved[0].expand(table.whole.rows, -1)
+                for values in (unknown, saved):
+                    table.region.fill(own, Region(*map(range, values.shape)), values)

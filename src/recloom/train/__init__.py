@@ -20,6 +20,7 @@ from recloom.train.hooks.weight_average import WeightAverage
 from recloom.train.run import Run
 from recloom.train.signals import Interrupted
 from recloom.train.state import StepResult
+from recloom.train.storage.weights import save_weights
 from recloom.train.trainer import Trainer
 
 __all__ = [
@@ -43,5 +44,6 @@ __all__ = [
     "TimeLimit",
     "Trainer",
     "WeightAverage",
+    "save_weights",
     "schedules",
 ]

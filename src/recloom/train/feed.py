@@ -1,18 +1,29 @@
 """Drawing batches from any iterable, and finding the place again after a restart."""
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from recloom.errors import UserError
 from recloom.profiler import annotate
+from recloom.sharding.team import Team
 from recloom.train import random_state
 from recloom.train.storage.tree import copied
 
 Fetched = tuple[Any, float]  # a batch, and the seconds that it took to come
+_EVEN_OUT = "Give each as many, with empty batches where its share of the rows has run out."
+
+
+class _Peeked(NamedTuple):
+    """A batch that came early, and what a checkpoint needs to draw it again."""
+
+    fetched: list[Fetched]
+    own_state: Any
+    randomness: dict[str, Any]
 
 
 class Feed:
@@ -20,14 +31,28 @@ class Feed:
 
     Any other is replayed: its epoch starts again from the same random state, and the batches that
     were already used are passed over.
+
+    With `send_ahead`, it stays one batch ahead, and passes each through that as soon as it comes.
     """
 
-    def __init__(self, batches: Iterable[Any]) -> None:
+    def __init__(
+        self,
+        batches: Iterable[Any],
+        team: Team | None = None,
+        send_ahead: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self._team, self._send_ahead = team or Team(), send_ahead
         self._batches: Any = batches
         self._stateful = hasattr(batches, "state_dict") and hasattr(batches, "load_state_dict")
         self._iterator: Iterator[Any] = iter(())
         self._at_start: dict[str, Any] | None = None
         self.count = _length(batches)
+        # Ranks whose lengths are not known to be equal must compare notes at every batch.
+        most, least = self._team.most(self.count or math.inf, -(self.count or 0))
+        self._in_step = most == -least
+        if self._team.size > 1 and math.isfinite(most) and not self._in_step:
+            raise ValueError(f"The ranks have {-least:.0f} to {most:.0f} batches. {_EVEN_OUT}")
+        self._peeked: _Peeked | None = None
         self._given = 0  # in this pass
         # A loader need not restore a finished pass exactly, so one is saved as just short of that.
         self._after_last: Any = None
@@ -47,6 +72,7 @@ class Feed:
     def start(self, epoch: int) -> None:
         self._at_start = None if self._stateful else self._randomness()
         self._given, self._after_last, self._ended = 0, None, False
+        self._peeked = None
         self._announce(epoch)
         with annotate("recloom.data_wait"):
             self._iterator = iter(self._batches)
@@ -63,15 +89,27 @@ class Feed:
                 self._given += 1
                 last = self._stateful and self._given == self.count
                 self._after_last = copied(self._batches.state_dict()) if last else None
+        if self._send_ahead is not None and not self._ended and self._given != self.count:
+            self._peek()
         return group
+
+    def _peek(self) -> None:
+        own = copied(self._batches.state_dict()) if self._stateful else None
+        before = own, self._randomness()
+        self._peeked = _Peeked(self._fetch(), *before)
 
     def _fetch(self) -> list[Fetched]:
         """One batch, or none at the end."""
+        if (peeked := self._peeked) is not None:
+            self._peeked = None
+            return peeked.fetched
         began = perf_counter()
         with annotate("recloom.data_wait"):
-            return [
-                (batch, perf_counter() - began) for batch in itertools.islice(self._iterator, 1)
-            ]
+            found = list(itertools.islice(self._iterator, 1))
+        seconds = perf_counter() - began
+        if not self._in_step and all(self._team.most(len(found), not found)):
+            raise ValueError(f"Some ranks have run out of batches, and others not. {_EVEN_OUT}")
+        return [(self._send_ahead(x) if self._send_ahead else x, seconds) for x in found]
 
     def close(self) -> None:
         """Let go of the iterator, and so of a loader's worker processes."""
@@ -80,8 +118,11 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         state = {"at_start": self._at_start, "now": self._randomness(), "given": self._given}
         if self._stateful:
-            state["own"] = self._after_last or self._batches.state_dict()
+            own = self._batches.state_dict() if self._peeked is None else self._peeked.own_state
+            state["own"] = self._after_last or own
             state["spent"] = self._ended and not self._after_last
+        if self._peeked is not None:
+            state["before_peek"] = self._peeked.randomness
         return state | {"ended": self._ended}
 
     def resume(self, state: Mapping[str, Any], epoch: int, used: int | None) -> None:
@@ -105,6 +146,9 @@ class Feed:
                     f"only {found}. Pass the same batches."
                 )
         self._given, self._ended = state["given"], state["ended"]
+        if "before_peek" in state:
+            self._set_randomness(state["before_peek"])
+            self._peek()
         self._set_randomness(state["now"])
 
     def _parts(self) -> list[Any]:

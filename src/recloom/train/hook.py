@@ -15,10 +15,12 @@ class Hook:
         state: What must survive a resume, as a dataclass or a `SimpleNamespace` of numbers, text,
             tensors and containers of them. A field that a checkpoint lacks keeps its default.
         order: Hooks are called by rising `order`, and then in the order in which they were given.
+        every_rank: With a sharded model, whether it runs on all ranks, or only on rank 0.
     """
 
     state: Any = None
     order: ClassVar[int] = 0
+    every_rank: ClassVar[bool] = True
 
     def on_start(self, run: "Run") -> None:
         """Before anything is trained; on a resume, after all state has been restored."""

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from recloom.profiler import annotate
-from recloom.train import gradients, random_state, snapshot
+from recloom.train import gradients, random_state, ranks, snapshot
 from recloom.train.feed import Feed, Fetched
+from recloom.train.hooks.checkpoint import Checkpoint
 from recloom.train.run import Run
 from recloom.train.setup import Metrics, Setup
 from recloom.train.state import LastBatch, LoopState, Mean, StepResult
@@ -33,7 +34,9 @@ class Loop:
         steps: int | None,
     ) -> None:
         self.setup, self.state = setup, LoopState()
-        self.train, self.valid = Feed(train), None if valid is None else Feed(valid)
+        team = setup.team
+        self.train = Feed(train, team, setup.send_ahead if team.size > 1 else None)
+        self.valid = None if valid is None else Feed(valid, team)
         # Layers that the user has frozen, such as a pretrained batch norm, stay in eval mode.
         self._frozen = [
             module
@@ -69,7 +72,16 @@ class Loop:
                     group["lr"] = group.pop(_OWN_RATE)
 
     def _call(self, event: str) -> None:
-        for hook in self.setup.hooks:
+        hooks = self.setup.hooks
+        if self.setup.team.size > 1 and event != "on_backward":
+            # The ranks must agree on a stop or a signal before one of them saves.
+            early = [hook for hook in hooks if hook.order < Checkpoint.order]
+            for hook in early:
+                getattr(hook, event)(self.run)
+            hooks = hooks[len(early) :]
+            traps = (hook._trap.received for hook in hooks if isinstance(hook, Checkpoint))
+            ranks.agree(self.state, next(traps, None), self.setup.team)
+        for hook in hooks:
             getattr(hook, event)(self.run)
 
     def _start_training(self) -> None:
@@ -83,7 +95,7 @@ class Loop:
             position.epoch_done = True  # the validation came after the epoch's last batch
             return
         self.state.phase, self.state.train_loss, position.training = "train", Mean(), True
-        setup.model.train()
+        setup.outer.train()
         for module in self._frozen:
             module.training = False
         self._call("on_phase_start")
@@ -102,7 +114,7 @@ class Loop:
             group = []
         self.setup.settle()
         position.training = False
-        position.metrics = _results(self.state.train_loss, self.setup.train_metrics)
+        position.metrics = self._results(self.state.train_loss, self.setup.train_metrics)
         self._call("on_phase_end")
 
     def _step(self, group: list[Fetched]) -> None:
@@ -115,12 +127,12 @@ class Loop:
         expected = rows = 0
         for number, fetched in enumerate(group, 1):
             with torch.enable_grad():
-                result = setup.forward(fetched[0])
+                result, loss = ranks.pooled(setup.forward(fetched[0]), setup.team)
                 if len(group) == 1:
-                    _backward(result.loss)
+                    _backward(loss)
                 elif result.rows:
                     expected, rows = expected or result.rows * len(group), rows + result.rows
-                    _backward(result.loss * (result.rows / expected))
+                    _backward(loss * (result.rows / expected))
             self._record(result, fetched, state.train_loss, setup.train_metrics)
             position.batches += 1
             state.accumulating = number < len(group)
@@ -153,21 +165,27 @@ class Loop:
         setup, state, loss = self.setup, self.state, Mean()
         state.hooks_before_validation = snapshot.hook_states(setup) if setup.saves else None
         state.phase, state.valid_batches = "valid", 0
-        setup.model.eval()
+        setup.outer.eval()
         if setup.metrics is not None:
             setup.metrics.reset()
         # How often it runs must not change the training.
         with random_state.preserved(), contextlib.closing(iter(valid)) as batches:
             self._call("on_phase_start")
             for fetched in batches:
-                self._record(self.run.forward(fetched[0]), fetched, loss, setup.metrics)
+                result, _ = ranks.pooled(self.run.forward(fetched[0]), setup.team)
+                self._record(result, fetched, loss, setup.metrics)
                 state.valid_batches += 1
                 self._call("on_step")
         setup.settle()
         _require_batches(state.valid_batches, "valid", state.position.epoch)
-        state.position.metrics = _results(loss, setup.metrics)
+        state.position.metrics = self._results(loss, setup.metrics)
         state.position.validated_step, state.hooks_before_validation = state.position.step, None
         self._call("on_phase_end")
+
+    def _results(self, loss: Mean, metrics: Metrics | None) -> dict[str, float]:
+        computed = {} if metrics is None else metrics.compute()
+        own = {"loss": loss.value(), **{name: float(value) for name, value in computed.items()}}
+        return self.setup.team.on_first(lambda: own)  # so that hooks decide alike on every rank
 
     def _record(
         self, result: StepResult, fetched: Fetched, mean: Mean, metrics: Metrics | None
@@ -190,11 +208,6 @@ def _detached(value: Any) -> Any:
     if type(value) is dict:
         return {key: _detached(item) for key, item in value.items()}
     return type(value)(map(_detached, value)) if type(value) in (list, tuple) else value
-
-
-def _results(loss: Mean, metrics: Metrics | None) -> dict[str, float]:
-    computed = {} if metrics is None else metrics.compute()
-    return {"loss": loss.value(), **{name: float(value) for name, value in computed.items()}}
 
 
 def _require_batches(count: int, phase: str, epoch: int) -> None:

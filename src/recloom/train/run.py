@@ -41,6 +41,15 @@ class Run:
         return tuple(self._setup.optimizers)
 
     @property
+    def rank(self) -> int:
+        """This process, from 0, if the model is sharded."""
+        return self._setup.team.rank
+
+    @property
+    def ranks(self) -> int:
+        return self._setup.team.size
+
+    @property
     def phase(self) -> Phase:
         return self._state.phase
 
@@ -140,8 +149,12 @@ class Run:
 
         A resume finds the run stopped too, unless the stop is `resumable`. Then it goes on as if
         there had been none, and the last validation is left out unless it would be the first.
+        A stop on one rank reaches all of them, when the hooks before `Checkpoint` have been called.
         """
-        if resumable:
+        if self.ranks > 1:
+            self._state.wants_pause |= resumable
+            self._state.wants_stop |= not resumable
+        elif resumable:
             self._state.paused = True
         else:
             self._state.position.stopped = True
@@ -153,6 +166,8 @@ class Run:
 
     def _claim(self, path: Path, *, early: bool = False) -> None:
         """Prepare a built-in hook's file, which is `early` if it can precede every checkpoint."""
+        if self.rank:
+            return
         if path.exists() and not (self._state.may_resume if early else self.resumed):
             raise FileExistsError(f"{path} already exists. Choose another path, or remove it.")
         path.parent.mkdir(parents=True, exist_ok=True)

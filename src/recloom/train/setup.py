@@ -10,6 +10,8 @@ from torch import nn
 
 from recloom.embedding.base import Operator
 from recloom.profiler import annotate
+from recloom.sharding import ShardedModel
+from recloom.sharding.team import Team
 from recloom.train.hook import Hook
 from recloom.train.schedules import Schedule
 from recloom.train.state import StepResult
@@ -32,7 +34,9 @@ class Metrics(Protocol):
 class Setup:
     """`Trainer`'s arguments, checked."""
 
-    model: nn.Module
+    outer: nn.Module  # what the step function gets
+    model: nn.Module  # the same or, if that is a ShardedModel, the module in it
+    team: Team
     step: StepFunction
     optimizers: Sequence[torch.optim.Optimizer]
     hooks: Sequence[Hook]
@@ -54,15 +58,28 @@ class Setup:
         for hook in self.hooks:
             hook._settle()
 
+    def send_ahead(self, batch: Any) -> Any:
+        """For a sharded model: move a coming batch, and start the exchange of its ids."""
+        assert isinstance(self.outer, ShardedModel)
+        batch = batch if self.transfer is None else self.transfer(batch)
+        self.outer.prefetch(batch)
+        return batch
+
     @annotate("recloom.forward")
     def forward(self, batch: Any) -> StepResult:
         if self.transfer is not None:
             batch = self.transfer(batch)
+        calls = self.outer._calls if self.outer is not self.model else None
         if self.autocast is None:
-            result = self.step(self.model, batch)
+            result = self.step(self.outer, batch)
         else:
             with self._autocast():
-                result = self.step(self.model, batch)
+                result = self.step(self.outer, batch)
+        if calls is not None and calls == self.outer._calls:
+            raise RuntimeError(
+                "The step function must call the sharded model itself. Through its parts, the "
+                "ranks' dense gradients would not be averaged."
+            )
         if isinstance(result, torch.Tensor):
             result = StepResult(result)
         if not (isinstance(result, StepResult) and isinstance(result.loss, torch.Tensor)):

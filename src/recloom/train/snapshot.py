@@ -15,6 +15,7 @@ from recloom.train.feed import Feed
 from recloom.train.hook import Hook
 from recloom.train.setup import Setup
 from recloom.train.state import LoopState, Mean, Position
+from recloom.train.storage import shards
 from recloom.train.storage.tree import copied
 
 
@@ -60,10 +61,13 @@ def take(setup: Setup, state: LoopState, feed: Feed) -> dict[str, Any]:
     }
 
 
-def restore(setup: Setup, state: LoopState, feed: Feed, saved: Mapping[str, Any]) -> None:
+def restore(setup: Setup, state: LoopState, feed: Feed, saved: dict[str, Any]) -> None:
     """The tensors of `saved` are mapped from a file, so all that is kept is copied from them."""
     _check(_description(setup, feed), saved["description"])
-    _check(_shapes(setup.model.state_dict()), _shapes(saved["model"]))
+    _check(_shapes(shards.whole_weights(setup.model)), _shapes(shards.saved_weights(saved)))
+    team, ranks_then = setup.team, len(saved.get("parts", [None]))
+    if team.size > 1 or ranks_then > 1:
+        saved = shards.join(saved, setup.model, setup.optimizers, team.rank)
     position = state.position = Position(**saved["position"])
     state.train_loss, state.resumed = Mean(*saved["train_loss"]), True
     setup.model.load_state_dict(saved["model"])
@@ -72,8 +76,16 @@ def restore(setup: Setup, state: LoopState, feed: Feed, saved: Mapping[str, Any]
         module.training = name not in in_eval_mode
     for optimizer, own in zip(setup.optimizers, saved["optimizers"], strict=True):
         optimizer.load_state_dict(own if isinstance(optimizer, SparseOptimizer) else copied(own))
-    if setup.train_metrics is not None:
+    if setup.train_metrics is not None and team.size == ranks_then:
         setup.train_metrics.load_state_dict(copied(saved["train_metrics"]))
+    elif setup.train_metrics is not None:
+        setup.train_metrics.reset()
+        if not (team.rank or position.epoch_done):
+            warnings.warn(
+                "The number of ranks has changed, so this epoch's training metrics cover only the "
+                "steps from here on.",
+                stacklevel=1,
+            )
     for name, hook in _named_hooks(setup):
         defaults = hook.state_dict()
         if name in saved["hooks"]:
@@ -82,6 +94,8 @@ def restore(setup: Setup, state: LoopState, feed: Feed, saved: Mapping[str, Any]
             warnings.warn(f"The checkpoint has no hook {name}, so it starts afresh.", stacklevel=1)
     used = None if position.epoch_done else position.batches
     feed.resume(copied(saved["batches"]), position.epoch, used)
+    if team.rank >= ranks_then:  # it has rank 0's random state, and would drop out the same units
+        torch.manual_seed(int(torch.randint(2**31, ())) + team.rank)
 
 
 def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:

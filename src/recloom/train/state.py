@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from signal import Signals
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -71,6 +72,10 @@ class LoopState:
     last_batch: LastBatch | None = None
     accumulating: bool = False
     paused: bool = False  # stopped, but a resume goes on
+    # With several ranks, these two wait until all have heard of them.
+    wants_pause: bool = False
+    wants_stop: bool = False
+    signal: Signals | None = None  # that any of several ranks has received
     may_resume: bool = False  # it was asked to, but may have found no checkpoint
     resumed: bool = False
     exception: BaseException | None = None

@@ -7,6 +7,9 @@ import torch
 from torch import nn
 
 from recloom.errors import UserError
+from recloom.sharding import ShardedModel
+from recloom.sharding.operator import ShardedEmbedding
+from recloom.sharding.team import Team
 from recloom.train import snapshot
 from recloom.train.arguments import count, positive
 from recloom.train.hook import Hook
@@ -31,7 +34,7 @@ class Trainer:
         Trainer(model, step, [optimizer]).fit(batches, epochs=3)
 
     Args:
-        model: Any module.
+        model: Any module, or what `recloom.sharding.shard` has made of one.
         step: Runs the model on a batch, and returns the loss or a `StepResult`.
         optimizers: Dense and sparse alike.
         hooks: By default `ProgressBar`, `LogLines` and `NonFiniteGuard`.
@@ -79,8 +82,17 @@ class Trainer:
             raise ValueError(f"autocast must be torch.bfloat16 or None, got {autocast!r}.")
         if metrics is not None and metrics is train_metrics:
             raise ValueError("metrics and train_metrics must be two objects; make another.")
+        module, team = model, Team()
+        if isinstance(model, ShardedModel):
+            module, team = model.module, model._team
+            hooks = [hook for hook in hooks if hook.every_rank or not team.rank]
+            device = device or (team.device if team.device.type != "cpu" else None)
+        elif any(isinstance(child, ShardedEmbedding) for child in model.modules()):
+            raise ValueError("The model's tables are sharded. Pass what shard() has returned.")
         self._setup = Setup(
             model,
+            module,
+            team,
             step,
             every,
             sorted(hooks, key=lambda hook: hook.order),
@@ -125,7 +137,7 @@ class Trainer:
         loop.state.may_resume = resume
         try:
             for checkpoint in self._checkpoints:
-                _resume(loop, checkpoint._open(resume), epochs, steps)
+                _resume(loop, checkpoint._open(resume, self._setup.team), epochs, steps)
             loop.go()
         except BaseException as error:
             loop.state.exception = error

@@ -1,13 +1,10 @@
 """Moving batches to a device."""
 
-import copy
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
+from recloom._batches import mapped
 from recloom.profiler import annotate
 
 
@@ -24,7 +21,7 @@ class Transfer:
     @annotate("recloom.transfer")
     def __call__(self, batch: Any) -> Any:
         if self._stream is None:
-            return _mapped(batch, lambda value: value.to(self._device))
+            return mapped(batch, lambda value: value.to(self._device), _is_movable)
         compute = torch.cuda.current_stream(self._device)
 
         def move(value: Any) -> Any:
@@ -35,24 +32,11 @@ class Transfer:
             return moved
 
         with torch.cuda.stream(self._stream):
-            batch = _mapped(batch, move)
+            batch = mapped(batch, move, _is_movable)
         compute.wait_stream(self._stream)
         return batch
 
 
-def _mapped(batch: Any, move: Callable[[Any], Any]) -> Any:
-    """Applied to tensors, and to what acts as one, such as TorchRec's batches."""
-
-    def movable(value: Any) -> bool:
-        return all(hasattr(value, name) for name in ("to", "pin_memory", "record_stream"))
-
-    def visit(value: Any) -> Any:
-        if movable(value):
-            return move(value)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(value, field.name, _mapped(getattr(value, field.name), move))
-        return value
-
-    return tree_map(visit, batch, is_leaf=movable)
+def _is_movable(value: Any) -> bool:
+    """A tensor, or what acts as one, such as TorchRec's batches."""
+    return all(hasattr(value, name) for name in ("to", "pin_memory", "record_stream"))

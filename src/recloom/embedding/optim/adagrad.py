@@ -15,6 +15,7 @@ class Adagrad(SparseOptimizer):
     """Adagrad with an accumulator for every element, and L2 decay."""
 
     _states = (State("sum"),)
+    _elementwise = True
 
     def __init__(
         self,

@@ -26,6 +26,7 @@ class Adam(SparseOptimizer):
     """Adam with decoupled decay, as in AdamW. Moments move only when their row is looked up."""
 
     _states = (State("exp_avg"), State("exp_avg_sq"))
+    _elementwise = True
 
     def __init__(
         self,
@@ -57,11 +58,14 @@ class Adam(SparseOptimizer):
 class PartialRowwiseAdam(Adam):
     """Adam with one second moment per row, which halves the state."""
 
+    _elementwise = False
     _states = _PARTIAL_ROWWISE
 
 
 class LAMB(Adam):
     """Adam's direction, with each row's step scaled to `lr` times its norm."""
+
+    _elementwise = False
 
     @staticmethod
     def _rule(w: Operand, g: Operand, state: SimpleNamespace, s: SimpleNamespace) -> Operand:

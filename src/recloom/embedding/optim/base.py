@@ -54,6 +54,7 @@ class SparseOptimizer(torch.optim.Optimizer):
     """
 
     _states: ClassVar[tuple[State, ...]] = ()
+    _elementwise: ClassVar[bool] = False  # whether the rule treats each column by itself
 
     def __init__(
         self,
@@ -66,12 +67,15 @@ class SparseOptimizer(torch.optim.Optimizer):
         tables: Collection[str] | None = None,
         per_table: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
+        self._trained = find_tables(module, tables)
+        self._check_rows_are_whole()
+        if seed is None:
+            seed = self._trained[0][0]._default_seed() if self._trained else 0
         defaults = defaults | {
             "clip_value": clip_value,
             "stochastic_rounding": stochastic_rounding,
-            "seed": torch.initial_seed() if seed is None else seed,
+            "seed": seed,
         }
-        self._trained = find_tables(module, tables)
         named = [
             (op.tables[i].name, op.weight(op.tables[i].name))
             for op, numbers in self._trained
@@ -79,6 +83,18 @@ class SparseOptimizer(torch.optim.Optimizer):
         ]
         super().__init__(make_groups(named, defaults, per_table or {}), defaults)
         self._claim_tables()
+
+    def _check_rows_are_whole(self) -> None:
+        for operator, numbers in [] if self._elementwise else self._trained:
+            for number in sorted(numbers & operator._split_by_column):
+                raise ValueError(self._needs_whole_rows(operator.tables[number].name))
+
+    @classmethod
+    def _needs_whole_rows(cls, table: str) -> str:
+        return (
+            f"Table {table!r} cannot be split by columns, because {cls.__name__} works on whole "
+            "rows. Split it by rows, or train it with SGD, Adagrad or Adam."
+        )
 
     @staticmethod
     def _rule(w: Operand, g: Operand, state: SimpleNamespace, s: SimpleNamespace) -> Operand:
@@ -133,14 +149,14 @@ class SparseOptimizer(torch.optim.Optimizer):
 
         It costs about a step, a pass over four bytes for each row of the tables, and that memory.
         """
-        squares = []
+        totals = []
         for operator, numbers in self._trained:
+            squares: dict[int, torch.Tensor] = {}
             with operator._pending.lock:
                 for gradients, waiting in operator._pending.waiting_for(numbers):
-                    squares += self._norm_meter.squared(operator, gradients, waiting)
-        if not squares:
-            return torch.zeros((), device=self.param_groups[0]["params"][0].device)
-        return torch.stack([square.to(squares[0].device) for square in squares]).sum().sqrt()
+                    squares |= self._norm_meter.squared(operator, gradients, waiting)
+            totals.append(operator._squared_norm(squares))
+        return torch.stack([total.to(totals[0].device) for total in totals]).sum().sqrt()
 
     @uncompiled
     def scale_grad(self, factor: float | torch.Tensor) -> None:

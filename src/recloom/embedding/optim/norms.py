@@ -25,7 +25,7 @@ class NormMeter:
 
     def squared(
         self, operator: BatchedEmbedding, gradients: Sequence[Gradient], numbers: frozenset[int]
-    ) -> list[torch.Tensor]:
+    ) -> dict[int, torch.Tensor]:
         """The squared norm of each of these tables' gradients."""
         tables, order = operator._checked_tables(), sorted(numbers)
         device = tables.weights[0].device
@@ -34,10 +34,10 @@ class NormMeter:
         squares = [self._blank(operator, number, device) for number in order]
         targets = Targets(tables, order, [{"square": square} for square in squares])
         select(operator.kernels, device).update(gradients, targets, _note_square, {}, None)
-        return [square.sum() for square in squares]
+        return {number: square.sum() for number, square in zip(order, squares, strict=True)}
 
     def _blank(self, operator: BatchedEmbedding, number: int, device: torch.device) -> torch.Tensor:
-        square, table = self._squares.get((operator, number)), operator.tables[number]
+        square, table = self._squares.get((operator, number)), operator._features.tables[number]
         if square is not None and square.device == device:
             return square.zero_()
         file = operator._table_module(table.name).file

@@ -17,6 +17,8 @@ def with_decay(direction: Operand, w: Operand, s: SimpleNamespace) -> Operand:
 class SGD(SparseOptimizer):
     """Plain gradient descent, with L2 decay on the rows that were looked up."""
 
+    _elementwise = True
+
     def __init__(
         self,
         module: nn.Module,

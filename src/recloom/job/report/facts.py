@@ -58,6 +58,10 @@ class BestCurves(TracksBest):
             self._bins[task] = self._bins.get(task, 0) + np.array(sums, np.float64)
 
     def _on_best(self, run: Run) -> None:
+        for bins in self._bins.values():
+            run._setup.team.add_up(torch.from_numpy(bins))
+        if run.rank:
+            return
         best = {
             "epoch": run.epoch,
             "step": run.step,

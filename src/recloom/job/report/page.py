@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from recloom._files import write_text
+from recloom._units import bytes_text
 from recloom.errors import UserError
 from recloom.job import run_files
 from recloom.job.config_reader import read_config
@@ -117,9 +118,9 @@ class _Report:
             cells = ["", "", ""]
             if table := tables.get(name):
                 unseen = "" if table["unseen"] is None else f"{table['unseen']:.1%}"
-                cells = [unseen, f"{table['rows']:,}", _size(table["bytes"])]
+                cells = [unseen, f"{table['rows']:,}", bytes_text(table["bytes"])]
             rows.append([name, column.role, *cells])
-        total = _size(sum(table["bytes"] for table in tables.values()))
+        total = bytes_text(sum(table["bytes"] for table in tables.values()))
         yield "<h2>Columns and tables</h2>"
         yield _note(
             f"The tables take {total}, before optimizer state. An unseen id is one in the "
@@ -174,8 +175,3 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _fixed(value: float | None) -> str:
     return "undefined" if value is None else f"{value:.4f}"
-
-
-def _size(count: int) -> str:
-    size, unit = (1e9, "GB") if count >= 1e9 else (1e6, "MB") if count >= 1e6 else (1e3, "kB")
-    return f"{count / size:,.1f} {unit}"

@@ -10,6 +10,7 @@ from recloom.profiler import annotate
 from recloom.train.hooks.best import Best, Mode, TracksBest
 from recloom.train.run import Run
 from recloom.train.storage import tensor_file
+from recloom.train.storage.weights import save_weights
 
 
 class BestWeights(TracksBest):
@@ -34,17 +35,21 @@ class BestWeights(TracksBest):
                     f"BestWeights saves only tensors, and the model's {name!r} is not one. Have "
                     "get_extra_state return a tensor."
                 )
-        if self.state.epoch:
-            try:
-                tensor_file.read(self._path)
-            except (FileNotFoundError, tensor_file.DamagedFileError):
-                warnings.warn(
-                    f"{self._path}, the best weights so far, is missing or damaged. The weights of "
-                    "the next validation will take its place.",
-                    stacklevel=1,
-                )
-                self.state = Best()
+        if self.state.epoch and not run._setup.team.on_first(self._is_whole):
+            self.state = Best()
+
+    def _is_whole(self) -> bool:
+        try:
+            tensor_file.read(self._path)
+        except (FileNotFoundError, tensor_file.DamagedFileError):
+            warnings.warn(
+                f"{self._path}, the best weights so far, is missing or damaged. The weights of "
+                "the next validation will take its place.",
+                stacklevel=1,
+            )
+            return False
+        return True
 
     @annotate("recloom.checkpoint_best")
     def _on_best(self, run: Run) -> None:
-        tensor_file.write(self._path, run.model.state_dict(), {"format": "pt"})
+        save_weights(run._setup.outer, self._path)

@@ -2,14 +2,17 @@
 
 import os
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 from recloom.errors import UserError
 from recloom.profiler import annotate
+from recloom.sharding.team import Team
 from recloom.train.arguments import count
 from recloom.train.hook import Hook
 from recloom.train.run import Run
 from recloom.train.signals import Interrupted, SignalTrap
+from recloom.train.storage import shards
 from recloom.train.storage.folder import CheckpointFolder, checkpoints_in
 
 
@@ -37,17 +40,20 @@ class Checkpoint(Hook):
         self._paused = False  # and saved; a resume must not see what happens after that
         self._interruption: Interrupted | None = None
 
-    def _open(self, resume: bool) -> dict[str, Any] | None:
+    def _open(self, resume: bool, team: Team) -> dict[str, Any] | None:
         """The trainer calls this before any hook's `on_start`."""
         self._trap, self._paused, self._interruption = SignalTrap(), False, None
-        self._folder = CheckpointFolder(self._path, self._keep)
+        self._folder = CheckpointFolder(self._path, self._keep, team)
         if resume:
             return self._folder.newest()
+        team.on_first(self._require_empty)
+        return None
+
+    def _require_empty(self) -> None:
         if checkpoints_in(self._path):
             raise UserError(
                 f"{self._path} holds an earlier run. Pass resume=True, or choose another folder."
             )
-        return None
 
     def on_start(self, run: Run) -> None:
         self._trap.install()
@@ -56,21 +62,21 @@ class Checkpoint(Hook):
         if run.accumulating:
             return
         due = run._state.paused or (self._every and run.step % self._every == 0)
-        if due and run.phase == "train" and self._trap.received is None:
+        if due and run.phase == "train" and self._signal(run) is None:
             self._save(run)
             self._paused = run._state.paused
-        self._obey_signal()
+        self._obey_signal(run)
 
     def on_phase_end(self, run: Run) -> None:
         # Before the first validation too: it is where mistakes show, and it writes the first model.
-        if self._trap.received is None and not (
+        if self._signal(run) is None and not (
             run.validation_due and run._state.position.validated_step
         ):
             self._save(run)
-        self._obey_signal()
+        self._obey_signal(run)
 
     def on_end(self, run: Run) -> None:
-        self._obey_signal()
+        self._obey_signal(run)
         self._close()
 
     def on_exception(self, run: Run) -> None:
@@ -81,7 +87,7 @@ class Checkpoint(Hook):
         try:
             if isinstance(run.exception, Interrupted):
                 self._interruption = run.exception
-            elif between_steps and self._trap.received is not None:
+            elif between_steps and run.ranks == 1 and self._trap.received is not None:
                 self._interruption = Interrupted(self._trap.received)
             if self._interruption is not None and self._folder is not None:
                 self._save(run)  # the other hooks have undone what a validation had changed
@@ -89,14 +95,22 @@ class Checkpoint(Hook):
         finally:
             self._close()
 
-    def _obey_signal(self) -> None:
-        if self._trap.received is not None:
-            raise Interrupted(self._trap.received)
+    def _signal(self, run: Run) -> Signals | None:
+        return self._trap.received if run.ranks == 1 else run._state.signal
+
+    def _obey_signal(self, run: Run) -> None:
+        if (received := self._signal(run)) is not None:
+            raise Interrupted(received)
 
     @annotate("recloom.checkpoint")
     def _save(self, run: Run) -> None:
-        if self._folder is not None and not self._paused:
+        if self._folder is None or self._paused:
+            return
+        if run.ranks == 1:
             self._folder.save(run.step, run._snapshot())
+        else:
+            parts = shards.split(run._snapshot(), run.model, run.optimizers)
+            self._folder.save_parts(run.step, *parts)
 
     def _close(self) -> None:
         self._trap.remove()

@@ -18,6 +18,8 @@ class LogLines(Hook):
         seconds: The time between lines of progress.
     """
 
+    every_rank = False
+
     def __init__(self, metrics: Iterable[str] | None = None, *, seconds: float = 30) -> None:
         self._shown = None if metrics is None else list(metrics)
         self._seconds = positive("seconds", seconds)

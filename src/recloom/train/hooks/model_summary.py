@@ -42,7 +42,10 @@ class ModelSummary(Hook):
         if tables:
             lines.append(f"Tables: {len(tables)}, {self.table_bytes / 1e6:,.2f} MB")
         lines.append(f"Forward pass: {self.flops / 1e6:,.2f} MFLOPs for the first batch")
-        print(*lines, sep="\n", file=sys.stderr)
+        if run.ranks > 1:
+            lines.append(f"These are the figures of rank 0, of {run.ranks}.")
+        if not run.rank:
+            print(*lines, sep="\n", file=sys.stderr)
 
 
 def _size(module: nn.Module) -> str | None:

@@ -50,7 +50,7 @@ class NonFiniteGuard(Hook):
     def _check(self, run: Run, found: list[torch.Tensor]) -> None:
         assert run.last_batch is not None
         loss, rows = run.last_batch.loss, run.last_batch.rows
-        if not self._chosen and DeviceWatch.suits(run.optimizers, loss.device):
+        if not self._chosen and run.ranks == 1 and DeviceWatch.suits(run.optimizers, loss.device):
             self._watch = DeviceWatch(run.optimizers, loss.device)
         self._chosen = True
         if self._watch is not None:
@@ -58,7 +58,7 @@ class NonFiniteGuard(Hook):
             self._watch.add([loss if rows else loss.new_zeros(()), *found], _place(run))
         elif rows and not math.isfinite(value := loss.item()):
             raise _error(f"The loss is {value}", _place(run))
-        elif not all_finite(found):
+        elif run._setup.team.most(not all_finite(found))[0]:
             raise _error(f"The gradient of {_culprit(run)} is not finite", _place(run))
         elif not loss.is_cpu:  # the wait is over already, and a bad id should stop this step too
             for operator in gradients.operators(run.optimizers):

@@ -55,12 +55,18 @@ class Predictions(TracksBest):
         batch = pa.record_batch(
             {k: x.numpy(force=True) if torch.is_tensor(x) else x for k, x in columns.items()}
         )
+        if run.ranks > 1:
+            parts = run._setup.team.gather(_packed(batch))
+            if run.rank:
+                return
+            tables = [pa.ipc.open_stream(part).read_all() for part in parts]
+            batch = pa.concat_tables([table for table in tables if len(table)] or tables)
         if self._writer is None:
             csv = self._path.suffix.lower() == ".csv"
             kind = pyarrow.csv.CSVWriter if csv else pyarrow.parquet.ParquetWriter
             file = self._open.enter_context(self._open.enter_context(atomic(self._path)).open("wb"))
             self._writer = self._open.enter_context(kind(file, batch.schema))
-        self._writer.write_batch(batch)
+        self._writer.write(batch)
 
     def _on_best(self, run: Run) -> None:
         self._open.close()
@@ -76,6 +82,10 @@ class Predictions(TracksBest):
         """Close the file if it is still open. Told of an error, `atomic` removes it."""
         self._writer = None
         self._open.__exit__(KeyError, KeyError(), None)
+
+
+def _packed(batch: Any) -> bytes:
+    return bytes(batch.schema.serialize()) + bytes(batch.serialize())
 
 
 def _columns(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:

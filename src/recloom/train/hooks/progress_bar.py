@@ -15,6 +15,7 @@ class ProgressBar(Hook):
     """A bar for the current phase, if standard error is a terminal. It leaves nothing behind."""
 
     order = -10  # it must be gone before other hooks print a phase's results
+    every_rank = False
 
     def __init__(self) -> None:
         self._console: Console | None = None

@@ -29,6 +29,7 @@ class RecordWorkload(Hook):
     """
 
     order = -20  # so that it lets go before other hooks run the model, as PreciseBatchNorm does
+    every_rank = False
 
     def __init__(
         self,

@@ -23,6 +23,8 @@ class _Rate:
 class Records(Hook):
     """Makes a record every so many training steps, and one at the end of each phase."""
 
+    every_rank = False
+
     def __init__(self, every: int) -> None:
         self._every = count("every", every)
         self._recent, self._phase = _Rate(), _Rate()

@@ -13,6 +13,8 @@ class TimeLimit(Hook):
     The checkpoint comes after that, as does the run's first validation if it has had none.
     """
 
+    every_rank = False
+
     def __init__(self, seconds: float) -> None:
         self._seconds = positive("seconds", seconds)
         self._deadline = 0.0

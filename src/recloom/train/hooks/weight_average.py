@@ -42,6 +42,8 @@ class WeightAverage(Hook):
         self._validation = contextlib.ExitStack()
 
     def on_start(self, run: Run) -> None:
+        if self._tables and run.ranks > 1:
+            raise ValueError("WeightAverage cannot average sharded tables. Pass tables=False.")
         left_out = set() if self._tables else _table_ids(run.model)
         self._weights = {
             name: parameter

@@ -1,21 +1,27 @@
-"""A folder of checkpoints, with one writer."""
+"""A folder of checkpoints, with one job writing to it."""
 
 import json
 import re
+import secrets
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from recloom._files import claim, remove_partials
 from recloom.errors import UserError
+from recloom.sharding.team import Team
 from recloom.train.storage import tensor_file, tree
 from recloom.train.storage.tensor_file import DamagedFileError
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
 FORMAT = 1
 _NAME = re.compile(r"step-(\d+)\.safetensors")
+_PART = re.compile(r"part-(\d+)-[0-9a-f]+-\d+\.safetensors")
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -25,33 +31,62 @@ def checkpoints_in(folder: Path) -> list[Path]:
 
 
 class CheckpointFolder:
-    """It is locked from construction until `close`, or until the process dies."""
+    """It is locked from construction until `close`, or until the first rank's process dies."""
 
-    def __init__(self, path: Path, keep: int) -> None:
-        self._path, self._keep = path, keep
-        path.mkdir(parents=True, exist_ok=True)
-        self._lock = claim(path)
-        remove_partials(path, "step-", "*")
+    def __init__(self, path: Path, keep: int, team: Team) -> None:
+        self._path, self._keep, self._team = path, keep, team
+        self._lock: BaseFileLock | None = None
+        team.on_first(self._claim)
+
+    def _claim(self) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._lock = claim(self._path)
+        for prefix in ("step-", "part-"):
+            remove_partials(self._path, prefix, "*")
 
     def close(self) -> None:
-        self._lock.release()
+        if self._lock is not None:
+            self._lock.release()
 
     def save(self, step: int, state: Mapping[str, Any]) -> None:
-        tensors: dict[str, torch.Tensor] = {}
-        metadata = {
-            "recloom_checkpoint": str(FORMAT),
-            "state": json.dumps(tree.encode(state, tensors)),
-        }
-        tensor_file.write(self._path / f"step-{step:08}.safetensors", tensors, metadata)
+        self._commit(step, state, [])
+
+    def save_parts(self, step: int, common: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        """All ranks write their parts at once. The file that names them comes last."""
+        # One step may be saved twice, and its first parts must last until the second are whole.
+        mark = self._team.on_first(lambda: secrets.token_hex(4))
+        names = [f"part-{step:08}-{mark}-{rank}.safetensors" for rank in range(self._team.size)]
+        self._team.together(lambda: self._write_part(names[self._team.rank], own))
+        self._team.on_first(lambda: self._commit(step, {**common, "parts": names}, names))
+
+    def _write_part(self, name: str, state: Mapping[str, Any]) -> None:
+        if not self._path.is_dir():
+            raise _not_shared(self._path)
+        _write(self._path / name, state)
+
+    def _commit(self, step: int, state: Mapping[str, Any], parts: list[str]) -> None:
+        if not all((self._path / name).exists() for name in parts):
+            raise _not_shared(self._path)
+        _write(self._path / f"step-{step:08}.safetensors", state)
         for old in checkpoints_in(self._path)[: -self._keep]:
             old.unlink()
+        others = {path.stem.removeprefix("step-") for path in checkpoints_in(self._path)}
+        others.discard(f"{step:08}")
+        for path in self._path.glob("part-*"):
+            match = _PART.fullmatch(path.name)
+            if match and match[1] not in others and path.name not in parts:
+                path.unlink()
 
     def newest(self) -> dict[str, Any] | None:
         """The newest whole checkpoint. Damaged ones after it are set aside, with a warning."""
+        name = self._team.on_first(self._newest_whole)
+        return None if name is None else _load(self._path / name, check=False)
+
+    def _newest_whole(self) -> str | None:
         damaged: dict[Path, DamagedFileError] = {}
         for path in reversed(checkpoints_in(self._path)):
             try:
-                state = _load(path)
+                _load(path, check=True)
             except DamagedFileError as error:
                 damaged[path] = error
                 continue
@@ -62,7 +97,7 @@ class CheckpointFolder:
                     f"on from {path.name}.",
                     stacklevel=1,
                 )
-            return state
+            return path.name
         if damaged:
             raise UserError(
                 f"Every checkpoint is damaged: {'; '.join(map(str, damaged.values()))}. Restore "
@@ -71,11 +106,25 @@ class CheckpointFolder:
         return None
 
 
-def _load(path: Path) -> dict[str, Any]:
-    tensors, metadata = tensor_file.read(path)
+def _not_shared(folder: Path) -> UserError:
+    return UserError(f"Not every rank sees the same {folder}. Put it on a shared file system.")
+
+
+def _write(path: Path, state: Mapping[str, Any]) -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    encoded = json.dumps(tree.encode(state, tensors))
+    tensor_file.write(path, tensors, {"recloom_checkpoint": str(FORMAT), "state": encoded})
+
+
+def _load(path: Path, *, check: bool) -> dict[str, Any]:
+    tensors, metadata = tensor_file.read(path, check=check)
     if not (version := metadata.get("recloom_checkpoint", "")).isdecimal():
         raise DamagedFileError(f"{path} is not a checkpoint")
     if int(version) > FORMAT:
         raise UserError(f"{path} has checkpoint format {version}. Upgrade Recloom to resume it.")
     state: dict[str, Any] = tree.decode(json.loads(metadata["state"]), tensors)
+    for number, name in enumerate(state.get("parts", ())):
+        if not (_PART.fullmatch(name) and path.with_name(name).exists()):
+            raise DamagedFileError(f"{path} lacks its part {name}")
+        state["parts"][number] = _load(path.with_name(name), check=check)
     return state

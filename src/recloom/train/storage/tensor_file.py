@@ -6,7 +6,7 @@ The checksum is the header's first entry: the CRC-32 of all the bytes that follo
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -33,10 +33,22 @@ class DamagedFileError(ValueError):
     """A file is not as it was written."""
 
 
-def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
-    """The file appears whole or not at all."""
-    # Wider elements first, so that each tensor is aligned when the file is mapped.
-    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+def in_order(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    """Wider elements first, so that each tensor is aligned when the file is mapped."""
+    return sorted(tensors, key=lambda name: -tensors[name].itemsize)
+
+
+def write(
+    path: Path,
+    tensors: Mapping[str, torch.Tensor],
+    metadata: Mapping[str, str],
+    pieces: Iterable[torch.Tensor] | None = None,
+) -> None:
+    """The file appears whole or not at all.
+
+    With `pieces`, which are all the values `in_order`, `tensors` only give the shapes and dtypes.
+    """
+    names = in_order(tensors)
     entries: dict[str, object] = {"__metadata__": {"crc32": "0" * 8, **metadata}}
     end = 0
     for name in names:
@@ -55,8 +67,8 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str
         with atomic(path) as scratch, scratch.open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
             checksum = zlib.crc32(header[len(_OPENING) + 8 :])
-            for name in names:
-                for block in _blocks(tensors[name].detach()):
+            for piece in map(tensors.__getitem__, names) if pieces is None else pieces:
+                for block in _blocks(piece.detach()):
                     file.write(block)
                     checksum = zlib.crc32(block, checksum)
             file.seek(_CHECKSUM_AT)
@@ -79,14 +91,19 @@ def _blocks(tensor: torch.Tensor) -> Iterator[memoryview]:
         yield packed.as_strided([packed.numel()], [1]).view(torch.uint8).numpy().data
 
 
-def read(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """The tensors, mapped from the file, and the metadata."""
+def _check(path: Path) -> None:
     with path.open("rb") as file:
         stored, checksum = file.read(_CHECKSUM_AT + 8)[8:], 0
         while block := file.read(_BLOCK_BYTES):
             checksum = zlib.crc32(block, checksum)
     if stored != b"%s%08x" % (_OPENING, checksum):
         raise DamagedFileError(f"{path} does not match its checksum")
+
+
+def read(path: Path, *, check: bool = True) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The tensors, mapped from the file, and the metadata. The `check` reads all of it."""
+    if check:
+        _check(path)
     try:
         with safe_open(path, "pt") as opened:
             names = opened.keys()

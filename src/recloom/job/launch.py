@@ -1,0 +1,86 @@
+"""Which of a job's processes this is, and starting the others. It loads nothing heavy."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_MEETING = "RECLOOM_MEETING"  # a worker's way to find the others, in place of torchrun's address
+_LEADER = "RECLOOM_LEADER"
+_GRACE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    ranks: int = 1
+    local_rank: int = 0
+    meeting: str | None = None  # for init_process_group; None until the workers have been started
+    workers: list["subprocess.Popen[bytes]"] = field(default_factory=list)
+
+    @property
+    def by_torchrun(self) -> bool:
+        return self.meeting == "env://"
+
+    @property
+    def is_worker(self) -> bool:
+        """Whether rank 0 started this process, and speaks for it."""
+        return bool(self.rank) and not self.by_torchrun
+
+    def is_orphan(self) -> bool:
+        """Whether this worker's rank 0 has died."""
+        time.sleep(0.2)  # a process closes its sockets before its children get a new parent
+        return str(os.getppid()) != os.environ.get(_LEADER)
+
+    def casualties(self) -> list[str]:
+        """Which workers a signal has ended."""
+        for worker in self.workers:
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(0.5 / len(self.workers))
+        codes = enumerate((worker.returncode or 0 for worker in self.workers), 1)
+        return [f"Rank {n} was ended by {signal.Signals(-x).name}." for n, x in codes if x < 0]
+
+
+def find_place(workers: int) -> Place:
+    meeting = os.environ.get(_MEETING) or ("env://" if "MASTER_ADDR" in os.environ else None)
+    if meeting is None or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return Place(ranks=workers)
+    rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return Place(rank, ranks, int(os.environ.get("LOCAL_RANK", 0)), meeting)
+
+
+@contextmanager
+def with_workers(place: Place) -> Iterator[Place]:
+    """If this process is to lead others, they run the same command for the length of the block."""
+    if place.ranks == 1 or place.meeting is not None:
+        yield place
+        return
+    with tempfile.TemporaryDirectory(prefix="recloom-") as folder:
+        meeting = f"file://{Path(folder) / 'store'}"
+        place = Place(0, place.ranks, 0, meeting)
+        shared = {"WORLD_SIZE": place.ranks, _MEETING: meeting, _LEADER: os.getpid()}
+        try:
+            for rank in range(1, place.ranks):
+                own = shared | {"RANK": rank, "LOCAL_RANK": rank}
+                worker = subprocess.Popen(
+                    # -P: a file in the current folder must not stand in for a library.
+                    [sys.executable, "-P", "-m", "recloom", *sys.argv[1:]],
+                    env=os.environ | {name: str(value) for name, value in own.items()},
+                    stdin=subprocess.DEVNULL,
+                    process_group=0,  # Ctrl-C goes to rank 0, which tells the others
+                )
+                place.workers.append(worker)
+            yield place
+        finally:
+            for worker in place.workers:
+                try:
+                    worker.wait(_GRACE_SECONDS / len(place.workers))
+                except subprocess.TimeoutExpired:
+                    worker.kill()
+                    worker.wait()

@@ -1,0 +1,78 @@
+"""A job on several ranks: meeting the others, and sharding its model."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+from torch import distributed, nn
+
+from recloom import embedding
+from recloom.data.encoder import Shape
+from recloom.data.rows import Rows
+from recloom.errors import UserError, suggest
+from recloom.job.config import Config
+from recloom.job.device import choose_device
+from recloom.job.launch import Place
+from recloom.job.model import table_names
+from recloom.sharding import RankError, ShardedModel
+from recloom.sharding.model import shard_on
+from recloom.sharding.team import Team
+
+
+@contextmanager
+def joined(config: Config, place: Place) -> Iterator[Team]:
+    """Set this process up for its place. Losing another rank becomes a `RankError`."""
+    shares_the_cores = place.ranks > 1 and not place.by_torchrun  # which sets the threads itself
+    if config.run.threads or shares_the_cores:
+        torch.set_num_threads(config.run.threads or max(1, torch.get_num_threads() // place.ranks))
+    if place.ranks == 1:
+        yield Team(choose_device(config.run.device))
+        return
+    if not place.by_torchrun:  # on one host, nothing needs to listen to the network
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    timeout = config.sharding.timeout
+    try:
+        distributed.init_process_group(
+            "gloo", place.meeting, timedelta(seconds=timeout), place.ranks, place.rank
+        )
+        team = Team.of_all_ranks(torch.device("cpu"), timeout)
+        device = team.together(lambda: choose_device(config.run.device, place.local_rank))
+        if len(set(team.gather(device.type.encode()))) > 1:
+            raise UserError("Some ranks have a GPU and others do not. Pass --device cpu.")
+        yield team if device.type == "cpu" else Team.of_all_ranks(device, timeout)
+    except RuntimeError as error:
+        # Gloo raises no error class of its own.
+        lost = isinstance(error, distributed.DistError) or "gloo" in str(error).lower()
+        if isinstance(error, RankError) or not lost:
+            raise
+        late = "timed out" in str(error).lower() or "timeout" in str(error).lower()
+        how = f"has not answered for {timeout:g} s (sharding.timeout)" if late else "has gone"
+        raise RankError(" ".join([f"Another rank {how}.", *place.casualties()])) from error
+    finally:
+        if distributed.is_initialized():
+            distributed.destroy_process_group()
+
+
+def sharded(
+    build: Callable[[], nn.Module], config: Config, shape: Shape, rows: Rows, team: Team
+) -> ShardedModel:
+    """The planner gets each column's true number of ids in a batch."""
+    settings, names = config.sharding, table_names(shape)
+    for column in settings.pins.keys() - names.keys():
+        raise UserError(f"sharding.pins: no table is for {column!r}. {suggest(column, names)}")
+    size = min(int(config.training.batch_size), len(rows))
+    lengths = {
+        name: len(ids) / len(rows) for name, (ids, _) in zip(shape.lists, rows.lists, strict=True)
+    }
+    return shard_on(
+        team,
+        build,
+        getattr(embedding, config.training.sparse_optimizer),
+        {name: (size, size * lengths.get(column, 1)) for column, name in names.items()},
+        settings.memory_gb * 1e9 or None,
+        {names[column]: pin for column, pin in settings.pins.items()},
+        getattr(torch, settings.wire_dtype),
+    )

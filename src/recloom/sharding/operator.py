@@ -1,0 +1,181 @@
+"""The embedding operator, with only this rank's shards in it."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributed
+
+from recloom._uncompiled import uncompiled
+from recloom.embedding import BatchedEmbedding, Table, inputs, storage
+from recloom.embedding.autograd import ANCHOR, Call, Lookup
+from recloom.embedding.base import Operator, TableModule
+from recloom.embedding.faults import Ledger
+from recloom.embedding.kernels import select
+from recloom.embedding.kernels.interface import Lookups
+from recloom.embedding.layout import Layout
+from recloom.embedding.pending import PendingGradients
+from recloom.embedding.region import Region
+from recloom.profiler import annotate
+from recloom.sharding.exchange import Exchange
+from recloom.sharding.placement import Placement
+from recloom.sharding.routing import Request, Routes
+from recloom.sharding.team import Team
+
+_MOST_PREFETCHED = 64
+
+
+class _Input(NamedTuple):
+    indices: torch.Tensor
+    offsets: torch.Tensor
+    weights: torch.Tensor | None
+    batch_sizes: Sequence[int] | None
+
+    def mark(self) -> object:
+        """Equal for the same tensors, unchanged, for as long as they live."""
+        tensors = [
+            (id(x), 0 if x.is_inference() else x._version)
+            for x in self[:3]
+            if isinstance(x, torch.Tensor)
+        ]
+        return tensors, None if self.batch_sizes is None else list(self.batch_sizes)
+
+
+class ShardedEmbedding(BatchedEmbedding):
+    """Takes this rank's batch, and gives what the whole operator would. All ranks call it together.
+
+    Every table keeps its parameter on every rank, with no rows where the rank holds none. So
+    optimizers and `state_dict` have the same names everywhere.
+    """
+
+    def __init__(
+        self,
+        source: BatchedEmbedding,
+        placements: Sequence[Placement],
+        team: Team,
+        wire_dtype: torch.dtype,
+    ) -> None:
+        self._routes = routes = Routes(source._features, placements, team)
+        options = source.index_dtype, source.offset_dtype, source.bad_ids, source.kernels
+        Operator.__init__(self, routes.local, *options)
+        self._output_dtype, self._wire_dtype = source._output_dtype, wire_dtype
+        self._observers, self.training = source._observers, source.training
+        self._pending, self._served = PendingGradients(), Ledger()
+        self._served.skips = True  # each asker has checked its ids, and marked those to skip
+        self._split_by_column = frozenset(
+            number
+            for number, (kind, ranks) in enumerate(placements)
+            if kind == "column" and len(ranks) > 1
+        )
+        self._prefetched: deque[tuple[_Input, object, Request]] = deque()
+        modules = [source._table_module(table.name) for table in source.tables]
+        # Ranks may have been seeded differently. Copies of a table must start and round alike.
+        own_seeds = [torch.initial_seed(), *(module.seed for module in modules)]
+        self._seed, *seeds = team.on_first(lambda: own_seeds)
+        for module, local, placement, seed in zip(
+            modules, routes.local.tables, placements, seeds, strict=True
+        ):
+            region = placement.region(module.table, team.rank)
+            weight = _shard(module, region, seed, team.device)
+            if placement.kind == "replicated":
+                distributed.broadcast(weight.view(torch.uint8), 0, team.tensors)
+            part = self._modules[local.name] = TableModule(
+                local, weight, seed, (module.table, region)
+            )
+            part.is_copy = placement.kind == "replicated" and team.rank > 0
+            part.weight.requires_grad_(module.weight.requires_grad)
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return self._routes.whole.tables
+
+    @property
+    def feature_table_map(self) -> tuple[int, ...]:
+        return self._routes.whole.table_map
+
+    def _default_seed(self) -> int:
+        return self._seed
+
+    def _squared_norm(self, squares: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        modules = (self._table_module(table.name) for table in self.tables)
+        own = {n: squares[n] for n, m in enumerate(modules) if n in squares and not m.is_copy}
+        return self._routes.team.add_up(super()._squared_norm(own))
+
+    def _prefetch(self, *arguments: Any) -> None:
+        given = _Input(*arguments)
+        if len(self._prefetched) == _MOST_PREFETCHED:
+            self._prefetched.popleft()[2].discard()
+        self._prefetched.append((given, given.mark(), self._request(given)))
+
+    @annotate("recloom.id_exchange")
+    def _request(self, given: _Input) -> Request:
+        checked: Lookups | Exception
+        try:
+            device = self._checked_tables().weights[0].device
+            self._ledger.skips = self.bad_ids == "skip"
+            kernels, whole = select(self.kernels, device), self._routes.whole
+            checked = inputs.check_call(kernels, whole, self._ledger, device, *given, True)
+            self._ledger.settle()  # routing reads the offsets anyway
+        except (ValueError, TypeError, IndexError) as error:
+            checked = error  # raised once the other ranks know, so that none is left waiting
+        return Request(self._routes, checked)
+
+    def _request_for(self, given: _Input) -> Request:
+        if self._prefetched:
+            # One object may stand for several batches on some ranks only, so all must agree.
+            mark = given.mark()
+            misses = self._routes.team.most(*(own != mark for _, own, _ in self._prefetched))
+            if 0 in misses:
+                for _ in range(misses.index(0)):
+                    self._prefetched.popleft()[2].discard()
+                return self._prefetched.popleft()[2]
+        return self._request(given)
+
+    @uncompiled
+    def _run(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        weights: torch.Tensor | None,
+        batch_sizes: Sequence[int] | None,
+        will_split: bool,
+    ) -> tuple[torch.Tensor, Layout]:
+        with annotate("recloom.embedding_lookup") as span:
+            request = self._request_for(_Input(indices, offsets, weights, batch_sizes))
+            with annotate("recloom.id_exchange"):
+                lookups, received = request.finish()
+            span.args["lookups"] = len(received.indices)
+            tables = self._checked_tables()
+            local = select(self.kernels, lookups.rows.device), self._served, self._pending
+            exchange = Exchange(self._routes, request.parts, received, *local, self._wire_dtype)
+            trainable = self._trainable(tables)
+            call = Call(exchange, lookups, tables, exchange, trainable)
+            output = Lookup.apply(ANCHOR if trainable else None, weights, call)
+            # Every rank has sent its counts by now. The ids travel during the dense layers.
+            for _, _, later in self._prefetched:
+                later.advance()
+        return self._finished(output, lookups, indices, offsets)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """A whole table gives each rank its shard."""
+        for table in self.tables:
+            key, region = f"{prefix}{table.name}.weight", self._table_module(table.name).region
+            if key in state and state[key].shape == (table.rows, table.dim):
+                state[key] = Region.whole(table).view(state[key], region)
+        super()._load_from_state_dict(state, prefix, *others)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError(
+            "A sharded model cannot be copied. Save it with recloom.train.save_weights."
+        )
+
+
+def _shard(module: TableModule, region: Region, seed: int, device: torch.device) -> torch.Tensor:
+    source, table = module.weight, module.table
+    weight = storage.zeros(region.shape, source.dtype, device)
+    if source.is_meta:
+        storage.initialise(weight, table, seed, region)
+    else:
+        region.fill(weight, Region.whole(table), source)
+    return weight

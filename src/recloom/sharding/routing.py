@@ -1,0 +1,173 @@
+"""Sending each id to the rank that holds its row."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from recloom.embedding import Table
+from recloom.embedding.kernels.interface import SKIPPED, Lookups
+from recloom.embedding.layout import Features
+from recloom.sharding.placement import Placement
+from recloom.sharding.team import RankError, Team
+
+_UNSIGNED = 0xFFFFFFFF
+
+
+class Route(NamedTuple):
+    """One feature's way to one of its table's shards."""
+
+    feature: int
+    place: int  # of the shard
+    columns: range
+    by_row: bool  # whether the shard gets only some of the ids
+    sequence: bool
+
+
+class Routes:
+    """What each rank serves to this one, and what this one serves to each. It never changes."""
+
+    def __init__(self, whole: Features, placements: Sequence[Placement], team: Team) -> None:
+        self.whole, self.placements, self.team = whole, placements, team
+        self.asked: list[list[Route]] = [[] for _ in range(team.size)]
+        self.served: list[list[Route]] = [[] for _ in range(team.size)]
+        for feature, number in enumerate(whole.table_map):
+            table, placement = whole.tables[number], placements[number]
+            by_row = placement.kind == "row" and len(placement.ranks) > 1
+            replicated = placement.kind == "replicated"
+            for place, rank in enumerate([team.rank] if replicated else placement.ranks):
+                columns = placement.shard(table, place).columns
+                route = Route(feature, place, columns, by_row, table.pooling == "none")
+                self.asked[rank].append(route)
+                if rank == team.rank:
+                    for asker in [rank] if replicated else range(team.size):
+                        self.served[asker].append(route)
+        # Each asker's bags are features of their own. Ids are then looked up in the order in which
+        # they arrive, and the output is in the order in which it leaves.
+        table_map = [whole.table_map[route.feature] for routes in self.served for route in routes]
+        self.local = Features(tuple(map(self._local, whole.tables, placements)), tuple(table_map))
+
+    def _local(self, table: Table, placement: Placement) -> Table:
+        rows, dim = placement.region(table, self.team.rank).shape
+        # Only the asker knows how many ids a bag has on all ranks.
+        pooling = "sum" if self.divides(table, placement) else table.pooling
+        return replace(table, rows=rows or 1, dim=dim, pooling=pooling)
+
+    @staticmethod
+    def divides(table: Table, placement: Placement) -> bool:
+        return table.pooling == "mean" and placement.kind == "row" and len(placement.ranks) > 1
+
+
+class Part(NamedTuple):
+    """What one route carries for one batch."""
+
+    lengths: torch.Tensor
+    rows: torch.Tensor
+    span: slice  # of the feature's ids, in the batch
+    chosen: torch.Tensor | None  # which of those, if not all
+
+
+class Received(NamedTuple):
+    indices: torch.Tensor
+    offsets: torch.Tensor
+    bags: list[list[int]]  # for each asker, by route
+    ids: list[list[int]]
+
+
+class Request:
+    """One batch's ids on their way: first how many each route has, and then the ids themselves.
+
+    Neither step waits, so both can overlap other work. Ids always travel as 32 bits.
+    """
+
+    def __init__(self, routes: Routes, checked: Lookups | Exception) -> None:
+        self._routes, self._checked = routes, checked
+        self.parts: list[list[Part]] = [[] for _ in routes.asked]
+        header: list[int] = []
+        if not isinstance(checked, Exception):
+            shards = _by_feature(routes, checked)
+            self.parts = [
+                [shards[r.feature][r.place * r.by_row] for r in own] for own in routes.asked
+            ]
+        for asked, parts in zip(routes.asked, self.parts, strict=True):
+            if isinstance(checked, Exception):
+                header += [-1] * (1 + 2 * len(asked))
+            else:
+                header.append(checked.weights is not None)
+                header += [len(x) for part in parts for x in (part.lengths, part.rows)]
+        sent, received = (
+            [1 + 2 * len(own) for own in side] for side in (routes.asked, routes.served)
+        )
+        self._header = routes.team.exchange(torch.tensor(header, device="cpu"), sent, received)
+        self._header_sizes = received
+        self._headers: list[list[int]] | None = None
+        self._payload: Callable[[], torch.Tensor] | None = None
+
+    def advance(self) -> None:
+        """Wait for the counts, and start sending the ids."""
+        if self._headers is not None:
+            return
+        self._headers = [own.tolist() for own in self._header().split(self._header_sizes)]
+        if all(header[0] >= 0 for header in self._headers):
+            pieces = [[p.lengths for p in own] + [p.rows for p in own] for own in self.parts]
+            self._payload = self._routes.team.exchange(
+                torch.cat([piece for own in pieces for piece in own]),
+                [sum(map(len, own)) for own in pieces],
+                [sum(header[1:]) for header in self._headers],
+            )
+
+    def discard(self) -> None:
+        self.advance()
+        if self._payload is not None:
+            self._payload()
+
+    def finish(self) -> tuple[Lookups, Received]:
+        """This rank's own checked input, and the ids to look up. Bad input raises on every rank."""
+        self.advance()
+        assert self._headers is not None
+        if isinstance(self._checked, Exception):
+            raise self._checked
+        flags = [header[0] for header in self._headers]
+        if self._payload is None:
+            raise RankError(f"Rank {flags.index(-1)} gave its embeddings bad input.")
+        payload = self._payload()
+        if len(set(flags)) > 1:
+            raise ValueError(
+                f"Rank {flags.index(1)} has per_sample_weights and rank {flags.index(0)} has none. "
+                "Pass them on every rank, also with an empty batch."
+            )
+        bags, ids = ([header[start::2] for header in self._headers] for start in (1, 2))
+        pieces = payload.split([sum(own) for pair in zip(bags, ids, strict=True) for own in pair])
+        offsets = torch.cat([payload.new_zeros(1), *pieces[0::2]]).cumsum(0)
+        indices = torch.cat(pieces[1::2])
+        if any(table.rows > 2**31 for table in self._routes.local.tables):
+            indices = indices.long() & _UNSIGNED
+        return self._checked, Received(indices, offsets, bags, ids)
+
+
+def _by_feature(routes: Routes, lookups: Lookups) -> list[list[Part]]:
+    """Each feature's ids: whole, or divided among its table's row shards."""
+    firsts = [*lookups.layout.records["first_bag"].tolist(), len(lookups.offsets) - 1]
+    bounds, lengths, features = lookups.offsets[firsts].tolist(), lookups.offsets.diff(), []
+    for feature, number in enumerate(routes.whole.table_map):
+        span, (kind, ranks) = slice(*bounds[feature : feature + 2]), routes.placements[number]
+        whole = Part(lengths[firsts[feature] : firsts[feature + 1]], lookups.rows[span], span, None)
+        features.append(_by_row(whole, len(ranks)) if kind == "row" and len(ranks) > 1 else [whole])
+    return features
+
+
+def _by_row(whole: Part, shards: int) -> list[Part]:
+    rows, bags = whole.rows.long() & _UNSIGNED, len(whole.lengths)
+    local = rows // shards
+    owners = rows - local * shards
+    local = local.int().masked_fill_(whole.rows == SKIPPED, SKIPPED)
+    bag_of = torch.repeat_interleave(whole.lengths, output_size=len(rows))
+    lengths = torch.bincount(owners * bags + bag_of, minlength=shards * bags).view(shards, bags)
+    if owners.is_cpu:  # NumPy sorts 16 bits by radix, many times faster than PyTorch does
+        order = torch.from_numpy(owners.numpy().astype("uint16").argsort(kind="stable"))
+    else:
+        order = owners.argsort(stable=True)
+    counts = lengths.sum(1).tolist()
+    pieces = lengths.int(), local.index_select(0, order).split(counts), order.split(counts)
+    return [Part(own, ids, whole.span, chosen) for own, ids, chosen in zip(*pieces, strict=True)]

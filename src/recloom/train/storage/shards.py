@@ -1,0 +1,128 @@
+"""A snapshot in parts, one for each rank, that any other number of ranks can load."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from recloom.embedding import SparseOptimizer
+from recloom.embedding.base import TableModule
+from recloom.embedding.region import Region
+from recloom.train.gradients import Optimizers
+
+Tree = dict[str, Any]
+_RANKS_OWN = ("hooks", "batches", "train_metrics")
+
+
+def tables_of(model: nn.Module) -> dict[str, TableModule]:
+    """By their `state_dict` keys."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {f"{name}.weight": each for name, each in modules if isinstance(each, TableModule)}
+
+
+def whole_weights(model: nn.Module) -> Tree:
+    """The `state_dict`, in which a shard is replaced by a meta tensor of its whole table."""
+    weights = dict(model.state_dict())
+    for key, module in tables_of(model).items():
+        if module.is_shard:
+            weights[key] = _stand_in((module.whole.rows, module.whole.dim), module.weight.dtype)
+    return weights
+
+
+def saved_weights(saved: Tree) -> Tree:
+    """Likewise, of a checkpoint."""
+    tables = saved.get("tables", {}).items()
+    stand_ins = {key: _stand_in(shape, getattr(torch, dtype)) for key, (shape, dtype) in tables}
+    return dict(saved["model"]) | stand_ins
+
+
+def _stand_in(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device="meta")
+
+
+def region_as_lists(region: Region) -> list[list[int]]:
+    return [[each.start, each.stop, each.step] for each in region]
+
+
+def region_from_lists(lists: Sequence[Sequence[int]]) -> Region:
+    return Region(*(range(*each) for each in lists))
+
+
+def split(snapshot: Tree, model: nn.Module, optimizers: Optimizers) -> tuple[Tree, Tree]:
+    """What is the same on all ranks, and this rank's part."""
+    tables = tables_of(model)
+    held = {key: m.region for key, m in tables.items() if m.weight.numel() and not m.is_copy}
+    common, part = _split(snapshot, tables, held, optimizers)
+    common["tables"] = {
+        key: [[m.whole.rows, m.whole.dim], str(m.weight.dtype).removeprefix("torch.")]
+        for key, m in tables.items()
+    }
+    return common, part
+
+
+def _split(
+    snapshot: Tree,
+    tables: Mapping[str, TableModule],
+    held: Mapping[str, Region],
+    optimizers: Optimizers,
+) -> tuple[Tree, Tree]:
+    common = {key: value for key, value in snapshot.items() if key not in _RANKS_OWN}
+    common["model"] = {key: x for key, x in snapshot["model"].items() if key not in tables}
+    common["optimizers"] = [
+        own | {"state": {}} if isinstance(optimizer, SparseOptimizer) else own
+        for optimizer, own in zip(optimizers, snapshot["optimizers"], strict=True)
+    ]
+    shards: Tree = {
+        key: {"region": region_as_lists(region), "weight": snapshot["model"][key], "states": {}}
+        for key, region in held.items()
+    }
+    for number, index, key in _trained(tables, optimizers):
+        if key in held and (state := snapshot["optimizers"][number]["state"].get(index)):
+            shards[key]["states"][number] = state
+    return common, {"shards": shards, **{key: snapshot[key] for key in _RANKS_OWN}}
+
+
+def _trained(
+    tables: Mapping[str, TableModule], optimizers: Optimizers
+) -> Iterator[tuple[int, int, str]]:
+    """For each table of each sparse optimizer: its number, the table's index in it, and its key."""
+    keys = {id(module.weight): key for key, module in tables.items()}
+    for number, optimizer in enumerate(optimizers):
+        if isinstance(optimizer, SparseOptimizer):
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            yield from ((number, index, keys[id(x)]) for index, x in enumerate(weights))
+
+
+def join(saved: Tree, model: nn.Module, optimizers: Optimizers, rank: int) -> Tree:
+    """A snapshot as this rank would have taken it.
+
+    The tables and their state are filled in place, and stand in the result for themselves, so that
+    nothing is held twice.
+    """
+    tables = tables_of(model)
+    if (parts := saved.get("parts")) is None:
+        wholes = {key: Region.whole(module.whole) for key, module in tables.items()}
+        saved, part = _split(saved, tables, wholes, optimizers)
+        parts = [part]
+    joined = saved | {key: parts[rank if rank < len(parts) else 0][key] for key in _RANKS_OWN}
+    shards: dict[str, list[Tree]] = {key: [] for key in tables}
+    for part in parts:
+        for key, shard in part["shards"].items():
+            shards[key].append(shard | {"region": region_from_lists(shard["region"])})
+    for key, module in tables.items():
+        for shard in shards[key]:
+            module.region.fill(module.weight, shard["region"], shard["weight"])
+        joined["model"][key] = module.weight.detach()
+    for number, index, key in _trained(tables, optimizers):
+        module, optimizer = tables[key], optimizers[number]
+        assert isinstance(optimizer, SparseOptimizer)
+        for shard in shards[key] if module.weight.numel() else ():
+            if state := shard["states"].get(number):
+                own = joined["optimizers"][number]["state"][index] = optimizer._checked_state(
+                    module
+                )
+                own["step"] = state["step"]
+                for kind in optimizer._states:
+                    module.region.fill(own[kind.name], shard["region"], state[kind.name])
+    return joined
