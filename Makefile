@@ -53,6 +53,7 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.metrics
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.profiler
+	$(BIN)/python -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.workload $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.recording $(if $(DATA),"$(DATA)")
 	$(if $(DATA),$(BIN)/python -m benchmarks.quality "$(DATA)")

@@ -1,12 +1,16 @@
 """The examples in the README and docs/ run as written."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
 import pyarrow.csv
 import pytest
+from safetensors.torch import load_file
 
 from recloom.job.config import Config
 
@@ -36,7 +40,8 @@ def test_configs(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/commands.md", "docs/profiling.md", "docs/workloads.md"]
+    "page",
+    ["README.md", "docs/commands.md", "docs/profiling.md", "docs/sharding.md", "docs/workloads.md"],
 )
 def test_commands(page, recloom, log, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -48,6 +53,19 @@ def test_commands(page, recloom, log, tmp_path, monkeypatch):
         if target:
             Path(target).write_text(output, "utf-8")
     assert list(tmp_path.rglob("report.html"))
+
+
+def test_the_sharded_example(tmp_path):
+    [script] = blocks(ROOT / "docs/sharding.md", "py")
+    (tmp_path / "script.py").write_text(script, "utf-8")
+    torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2"]
+    meeting = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(
+        [*torchrun, *meeting, "script.py"], cwd=tmp_path, env=environment, check=True, timeout=200
+    )
+    weights = load_file(tmp_path / "model.safetensors")
+    assert weights["embeddings.operator.user.weight"].shape == (100_000, 16)
 
 
 def test_links_lead_somewhere():

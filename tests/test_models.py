@@ -6,6 +6,8 @@ from torch.nn import functional
 
 from recloom.embedding import EmbeddingCollection, RowwiseAdagrad, SparseBatch, Table
 from recloom.models import DLRM, DCNv2
+from recloom.models.interaction import interact, reference
+from tests.embedding.cases import assert_close
 
 BATCH = SparseBatch.from_lists({"a": [[0], [0], [1], [1]], "b": [[0], [1], [0], [1]]})
 
@@ -47,3 +49,32 @@ def test_dcn_follows_the_papers_recurrence():
 def test_dlrm_refuses_mixed_dims():
     with pytest.raises(ValueError, match="one dim"):
         DLRM(embeddings((4, 2)), 3)
+
+
+@pytest.mark.parametrize("dim", [1, 7, 16, 100, 600])
+@pytest.mark.parametrize(("samples", "others"), [(0, 2), (1, 1), (70, 5)])
+@pytest.mark.parametrize("function", [interact, reference])
+def test_the_interaction_and_its_gradients(function, dim, samples, others):
+    # Transposed, so that the kernels must not take them for contiguous.
+    inputs = [torch.randn(n * dim, samples).T.requires_grad_() for n in (1, others)]
+    vectors = torch.cat(inputs, dim=1).double().split(dim, dim=1)
+    dots = [(a * b).sum(1, keepdim=True) for a, b in itertools.combinations(vectors, 2)]
+    outputs = function(*inputs), torch.cat([vectors[0], *dots], dim=1)
+    assert_close(*outputs)
+    gradient = torch.randn(outputs[0].shape[::-1]).T
+    for pair in zip(*(torch.autograd.grad(y, inputs, gradient) for y in outputs), strict=True):
+        assert_close(*pair)
+
+
+def test_the_interaction_has_a_second_derivative_and_can_be_traced():
+    first, others = torch.randn(3, 4, requires_grad=True), torch.randn(3, 8)
+
+    def penalty(function):
+        [slope] = torch.autograd.grad(
+            function(first, others).square().sum(), first, create_graph=True
+        )
+        return torch.autograd.grad(slope.square().sum(), first)[0]
+
+    assert_close(penalty(interact), penalty(reference))
+    compiled = torch.compile(interact, backend="aot_eager", fullgraph=True)
+    assert_close(compiled(first, others), interact(first, others))

@@ -43,6 +43,8 @@ def compare(pins, optimizer="Adagrad", rows=25, size=8, model=None, tolerance=2e
     build, wire = partial(Model, **model or {}), options.pop("wire_dtype", torch.float32)
     alone = build()
     sharded = shard(build, optimizer=getattr(embedding, optimizer), pins=pins, wire_dtype=wire)
+    if options.pop("several_hosts", False):
+        sharded._team.shortcut = None
     assert_holds_its_part(sharded, alone.state_dict(), 0)
     ours, theirs = (fit(each, optimizer, rows, size, **options) for each in (sharded, alone))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=10 * tolerance)
@@ -79,8 +81,9 @@ def test_each_placement_pooling_and_optimizer(on_ranks, count, placement):
         {"rows": 5, "size": 2},
         {"rows": 3, "size": 1, "model": {"weighted": True}},
         {"keys": "dcba"},
+        {"several_hosts": True, "rows": 7, "size": 6, "model": {"weighted": True}},
     ],
-    ids=["weights", "reference", "clipped", "five rows", "empty batches", "other order"],
+    ids=["weights", "reference", "clipped", "five rows", "empty batches", "other order", "by Gloo"],
 )
 def test_each_placement_with(on_ranks, placement, options):
     on_ranks(3 if "model" in options else 2, partial(compare, **options), everywhere(placement))
@@ -103,6 +106,7 @@ def wire_types():
     """Counts are int64, and ids int32."""
     model = shard(Model, pins=everywhere("table"), wire_dtype=torch.bfloat16)
     team, seen = model._team, set()
+    team.shortcut = None
     exchange, optimizers = team.exchange, jobs.optimizers(model)
     team.exchange = lambda values, *sizes: seen.add(values.dtype) or exchange(values, *sizes)
     jobs.step(model, jobs.batches(model, jobs.samples(4), 4)[0]).loss.backward()

@@ -33,7 +33,7 @@ def joined(config: Config, place: Place) -> Iterator[Team]:
         return
     if not place.by_torchrun:  # on one host, nothing needs to listen to the network
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    timeout = config.sharding.timeout
+    timeout, team = config.sharding.timeout, Team()
     try:
         distributed.init_process_group(
             "gloo", place.meeting, timedelta(seconds=timeout), place.ranks, place.rank
@@ -44,16 +44,26 @@ def joined(config: Config, place: Place) -> Iterator[Team]:
             raise UserError("Some ranks have a GPU and others do not. Pass --device cpu.")
         yield team if device.type == "cpu" else Team.of_all_ranks(device, timeout)
     except RuntimeError as error:
-        # Gloo raises no error class of its own.
-        lost = isinstance(error, distributed.DistError) or "gloo" in str(error).lower()
-        if isinstance(error, RankError) or not lost:
+        if (lost := _as_lost_rank(error, timeout)) is None:
             raise
-        late = "timed out" in str(error).lower() or "timeout" in str(error).lower()
-        how = f"has not answered for {timeout:g} s (sharding.timeout)" if late else "has gone"
-        raise RankError(" ".join([f"Another rank {how}.", *place.casualties()])) from error
+        raise RankError(" ".join([str(lost), *place.casualties()])) from error
     finally:
+        team.leave()
         if distributed.is_initialized():
             distributed.destroy_process_group()
+
+
+def _as_lost_rank(error: RuntimeError, timeout: float) -> RankError | None:
+    if isinstance(error, RankError):
+        return error
+    text = str(error).lower()
+    if not (isinstance(error, distributed.DistError) or "gloo" in text):  # it has no error class
+        return None
+    if "timed out" in text or "timeout" in text:
+        return RankError.silent("Another rank", timeout)
+    if "by peer" in text or "broken pipe" in text or "closed" in text:
+        return RankError.gone("Another rank")
+    return RankError(f"The ranks cannot reach each other: {str(error).splitlines()[0]}")
 
 
 def sharded(

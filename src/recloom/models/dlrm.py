@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from recloom.embedding import EmbeddingCollection, SparseBatch
+from recloom.models.interaction import interact
 from recloom.models.layers import feature_dims, mlp
 
 
@@ -26,8 +27,6 @@ class DLRM(nn.Module):
         dropout: The share of embedding values and of the top MLP's units dropped in training.
     """
 
-    pairs: torch.Tensor
-
     def __init__(
         self,
         embeddings: EmbeddingCollection,
@@ -42,21 +41,16 @@ class DLRM(nn.Module):
         dims = feature_dims(embeddings)
         if len(set(dims)) > 1:
             raise ValueError(f"DLRM needs tables of one dim, got {sorted(set(dims))}. Use DCNv2.")
-        vectors = len(dims) + 1
-        above, below = torch.triu_indices(vectors, vectors, offset=1)
-        self.register_buffer("pairs", above * vectors + below, persistent=False)
         self.embeddings, self.dropout = embeddings, nn.Dropout(dropout)
         # No ReLU after the last layer: dead units there would hide whole embedding columns.
         widths = [max(dense_features, 1), *bottom]
         self.bottom = mlp(widths).append(nn.Linear(widths[-1], dims[0]))
-        widths = [dims[0] + len(self.pairs), *hidden]
+        widths = [dims[0] + len(dims) * (len(dims) + 1) // 2, *hidden]
         self.top = mlp(widths, dropout)
         self.head = nn.Linear(widths[-1], tasks)
 
     def forward(self, dense: torch.Tensor, sparse: SparseBatch) -> torch.Tensor:
         numbers = self.bottom(dense if dense.shape[1] else dense.new_ones(len(dense), 1))
-        vectors = torch.cat([numbers, self.dropout(self.embeddings.pooled(sparse))], dim=1)
-        vectors = vectors.unflatten(1, (-1, numbers.shape[1]))
-        products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
-        logits: torch.Tensor = self.head(self.top(torch.cat([numbers, products], dim=1)))
+        products = interact(numbers, self.dropout(self.embeddings.pooled(sparse)))
+        logits: torch.Tensor = self.head(self.top(products))
         return logits

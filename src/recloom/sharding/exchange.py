@@ -1,12 +1,13 @@
 """One lookup across ranks: embeddings come back to those who asked, and gradients go out again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
 import torch
 
 from recloom.embedding import inputs
 from recloom.embedding.faults import Ledger
+from recloom.embedding.kernels.cpu import outputs
 from recloom.embedding.kernels.interface import SKIPPED, Gradient, Kernels, Lookups, Tables
 from recloom.embedding.pending import PendingGradients, seal
 from recloom.profiler import annotate
@@ -38,13 +39,13 @@ class Exchange:
         self._returned: torch.Tensor | None = None
         pairs = zip(routes.asked, parts, strict=True)
         self._blocks = [
-            [_size(r, len(p.lengths), len(p.rows)) for r, p in zip(*pair, strict=True)]
+            [_size(r, p.lengths.numel(), p.rows.numel()) for r, p in zip(*pair, strict=True)]
             for pair in pairs
         ]
         served = zip(routes.served, received.bags, received.ids, strict=True)
         self._asked = [sum(own) for own in self._blocks]
         self._served = [sum(map(_size, *own)) for own in served]
-        self._ids_asked = [sum(len(part.rows) for part in own) for own in parts]
+        self._ids_asked = [sum(part.rows.numel() for part in own) for own in parts]
         self._ids_served = [sum(own) for own in received.ids]
 
     def forward(self, lookups: Lookups, tables: Tables) -> torch.Tensor:
@@ -59,14 +60,14 @@ class Exchange:
             self._local = inputs.check_call(self._kernels, features, self._ledger, device, *given)
             served = self._kernels.forward(self._local, tables).flatten()
         with annotate("recloom.embedding_exchange"):
-            blocks = self._send(served, self._served, self._asked)
+            blocks = self._team.swap(served.to(self._wire_dtype), self._served, self._asked)
 
-        output = torch.empty(lookups.layout.shape, dtype=torch.float32, device=device)
+        output = outputs.like(served, lookups.layout.shape)
         views, begun = lookups.layout.split(output), set()
         for route, part, block in self._routed(blocks):
             view = _columns(views[route.feature], route)
             if route.by_row and route.sequence:
-                view[part.chosen] = block
+                view[part.chosen] = block.float()
             elif route.by_row and route.feature in begun:
                 view.add_(block)
             else:
@@ -117,22 +118,21 @@ class Exchange:
         views = gradient.lookups.layout.split(gradient.values)
         for feature, divisors in self._divisors.items():
             views[feature] = views[feature] / divisors
-        blocks = gradient.values.new_empty(sum(self._asked))
-        for route, part, block in self._routed(blocks):
+        blocks = outputs.like(gradient.values, (sum(self._asked),))
+        for route, part, block in self._routed(blocks.split(self._asked)):
             view = _columns(views[route.feature], route)
             torch.mul(_own(view, part) if route.sequence else view, 1 / self._team.size, out=block)
-        values = self._send(blocks, self._asked, self._served)
+        pieces = self._team.swap(blocks.to(self._wire_dtype), self._asked, self._served)
+        values = torch.cat(list(pieces), out=outputs.like(blocks, (sum(self._served),)))
         return values if self._local is None else values.view(self._local.layout.shape)
 
-    def _send(self, values: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
-        return self._team.exchange(values.to(self._wire_dtype), sent, received)().float()
-
-    def _routed(self, blocks: torch.Tensor) -> Iterator[tuple[Route, Part, torch.Tensor]]:
-        """Each route, with its `[output rows, columns]` of what the ranks serve to this one."""
-        routes, parts = chain(*self._routes.asked), chain(*self._parts)
-        pieces = blocks.split([*chain(*self._blocks)])
-        for route, part, block in zip(routes, parts, pieces, strict=True):
-            yield route, part, block.view(-1, len(route.columns))
+    def _routed(self, blocks: Sequence[torch.Tensor]) -> Iterator[tuple[Route, Part, torch.Tensor]]:
+        """Each route, with its `[output rows, columns]` in its rank's stretch."""
+        for routes, parts, sizes, own in zip(
+            self._routes.asked, self._parts, self._blocks, blocks, strict=True
+        ):
+            for route, part, block in zip(routes, parts, own.split(sizes), strict=True):
+                yield route, part, block.view(-1, len(route.columns))
 
 
 def _size(route: Route, bags: int, ids: int) -> int:

@@ -43,6 +43,7 @@ class ShardedModel(nn.Module):
         super().__init__()
         self.module, self.plan, self._team = module, plan, team
         self._calls = 0
+        self._collections = [m for m in module.modules() if isinstance(m, EmbeddingCollection)]
         vars(self)["_parallel"] = _data_parallel(module, team)  # not a second child
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
@@ -60,10 +61,9 @@ class ShardedModel(nn.Module):
         It finds each `SparseBatch` in `batch` that has the features of one of the model's
         collections. The batch must not change until it has been used.
         """
-        collections = [m for m in self.module.modules() if isinstance(m, EmbeddingCollection)]
 
         def start(sparse: SparseBatch) -> SparseBatch:
-            for collection in collections:
+            for collection in self._collections:
                 operator = collection.operator
                 if isinstance(operator, ShardedEmbedding) and {*collection.features} <= {
                     *sparse.keys

@@ -112,7 +112,9 @@ class _Packing:
     def _choose(self, demand: Demand, pin: Pin | None) -> Placement:
         if isinstance(pin, Integral):
             return Placement("table", (int(pin),))
-        load = self.memory / self._fair_memory + self._work / self._fair_work
+        # Each kind of load counts by how much of it this table brings, which evens out both.
+        load = self.memory * (_size(demand) / self._fair_memory**2)
+        load += self._work * (_work(demand) / self._fair_work**2)
         lightest = np.argsort(load, kind="stable")
         for kind, count in self._options(demand, pin):
             roomy = lightest[self.memory[lightest] + demand.memory(kind, count).max() <= self._cap]

@@ -9,8 +9,9 @@ import torch
 from recloom.embedding import Table
 from recloom.embedding.kernels.interface import SKIPPED, Lookups
 from recloom.embedding.layout import Features
+from recloom.sharding.errors import RankError
 from recloom.sharding.placement import Placement
-from recloom.sharding.team import RankError, Team
+from recloom.sharding.team import Team
 
 _UNSIGNED = 0xFFFFFFFF
 
@@ -95,7 +96,7 @@ class Request:
                 header += [-1] * (1 + 2 * len(asked))
             else:
                 header.append(checked.weights is not None)
-                header += [len(x) for part in parts for x in (part.lengths, part.rows)]
+                header += [x.numel() for part in parts for x in (part.lengths, part.rows)]
         sent, received = (
             [1 + 2 * len(own) for own in side] for side in (routes.asked, routes.served)
         )
@@ -113,7 +114,7 @@ class Request:
             pieces = [[p.lengths for p in own] + [p.rows for p in own] for own in self.parts]
             self._payload = self._routes.team.exchange(
                 torch.cat([piece for own in pieces for piece in own]),
-                [sum(map(len, own)) for own in pieces],
+                [sum(map(torch.numel, own)) for own in pieces],
                 [sum(header[1:]) for header in self._headers],
             )
 

@@ -1,22 +1,25 @@
 """The processes of one job, and the few things that they say to each other."""
 
+import contextlib
+import itertools
 import json
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from torch import distributed
 
+from recloom.embedding.kernels.cpu import outputs
+from recloom.sharding import same_host
+from recloom.sharding.errors import RankError
+
 T = TypeVar("T")
 
 USUAL_TIMEOUT = 300.0
 TOLD = "The other ranks have been told of this error."
-
-
-class RankError(RuntimeError):
-    """Another rank has failed. That rank raises the error itself."""
 
 
 class Team:
@@ -30,6 +33,7 @@ class Team:
         self.device, self.timeout = device or torch.device("cpu"), USUAL_TIMEOUT
         self.tensors: Any = None  # the group for tensors on `device`
         self.messages: Any = None  # the group for small tensors on the CPU, which wait for no GPU
+        self.shortcut: same_host.SameHost | None = None
 
     @classmethod
     def of_all_ranks(cls, device: torch.device, timeout: float) -> "Team":
@@ -39,23 +43,49 @@ class Team:
         team.messages = distributed.new_group(backend="gloo", timeout=limit)
         backend = "nccl" if device.type == "cuda" else "gloo"
         team.tensors = distributed.new_group(backend=backend, timeout=limit)
+        if device.type == "cpu" and team.size <= same_host.MOST_RANKS:
+            team.shortcut = team._find_shortcut()
         return team
+
+    def _find_shortcut(self) -> same_host.SameHost | None:
+        shortcut, address, usable = None, {}, False
+        with contextlib.suppress(AttributeError, OSError):  # on other systems than Linux
+            shortcut = same_host.SameHost(self.rank, self.size, self.timeout)
+            weakref.finalize(self, shortcut.close)
+            address = shortcut.address()
+        addresses = [json.loads(each) for each in self.gather(json.dumps(address).encode())]
+        if shortcut and all(each and each["host"] == addresses[0]["host"] for each in addresses):
+            with contextlib.suppress(OSError):  # such as for a rank of another user
+                shortcut.connect(addresses)
+                usable = True
+        if self.most(not usable)[0] or shortcut is None:
+            return None
+        shortcut.all_connected()
+        return shortcut
+
+    def leave(self) -> None:
+        """Let ranks that wait for this one know that it has gone, as its end would."""
+        if self.shortcut is not None:
+            self.shortcut.close()
 
     def share(self, rows: int) -> slice:
         return slice(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
 
     def most(self, *numbers: float) -> list[float]:
-        return self._reduced(numbers, "MAX")
+        return [max(each) for each in self._of_each_rank(numbers)]
 
     def total(self, *numbers: float) -> list[float]:
-        return self._reduced(numbers, "SUM")
+        return [sum(each) for each in self._of_each_rank(numbers)]
 
-    def _reduced(self, numbers: Sequence[float], how: str) -> list[float]:
+    def _of_each_rank(self, numbers: Sequence[float]) -> Iterable[Sequence[float]]:
+        """One round of messages, where Gloo's all-reduce would go twice around a ring."""
         if self.size == 1:
-            return list(numbers)
-        values = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        distributed.all_reduce(values, getattr(distributed.ReduceOp, how), self.messages)
-        return values.tolist()
+            return zip(numbers, strict=True)
+        if self.shortcut is not None:
+            return zip(*self.shortcut.tell([numbers] * self.size), strict=True)
+        own = torch.tensor([numbers] * self.size, dtype=torch.float64, device="cpu")
+        distributed.all_to_all_single(every := torch.empty_like(own), own, group=self.messages)
+        return every.T.tolist()
 
     def add_up(self, values: torch.Tensor) -> torch.Tensor:
         """In place."""
@@ -67,7 +97,7 @@ class Team:
         self, values: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Callable[[], torch.Tensor]:
         """Start sending each rank its stretch of `values`. Call the result for what they send."""
-        result = values.new_empty(sum(received))
+        result = outputs.like(values, (sum(received),))
         group = self.messages if values.is_cpu and self.device.type != "cpu" else self.tensors
         work = distributed.all_to_all_single(
             result, values, list(received), list(sent), group, async_op=True
@@ -79,11 +109,18 @@ class Team:
 
         return finish
 
+    def swap(
+        self, values: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> Sequence[torch.Tensor]:
+        """As `exchange`, but it waits, and gives each rank's stretch only until the next swap."""
+        if self.shortcut is None:
+            return torch.split(self.exchange(values, sent, received)(), list(received))
+        return self.shortcut.swap(values, [0, *itertools.accumulate(sent)], received)
+
     def gather(self, data: bytes) -> list[bytes]:
         if self.size == 1:
             return [data]
-        own = [len(data) * (rank == self.rank) for rank in range(self.size)]
-        sizes = [int(size) for size in self.total(*own)]
+        [sizes] = [[*map(int, each)] for each in self._of_each_rank([len(data)])]
         if not any(sizes):
             return [b""] * self.size
         # frombuffer refuses an empty buffer.

@@ -1,4 +1,4 @@
-"""Memory for the lookup's output.
+"""Memory for the lookup's output, and for what else is as large and as short-lived.
 
 malloc hands large blocks back to the system, and faulting their pages in again can take longer than
 the lookup that fills them. So large outputs come from a few buffers that are used again.
@@ -14,7 +14,7 @@ import torch
 from recloom.embedding import storage
 
 _POOLED_FLOATS = 1 << 19
-_free: collections.deque[torch.Tensor] = collections.deque(maxlen=4)
+_free: collections.deque[torch.Tensor] = collections.deque(maxlen=6)
 
 
 def empty(shape: tuple[int, ...]) -> torch.Tensor:
@@ -27,6 +27,12 @@ def empty(shape: tuple[int, ...]) -> torch.Tensor:
     # The tensor's storage holds the array, so this runs when its last view is gone.
     weakref.finalize(array, _free.append, buffer).atexit = False
     return torch.from_numpy(array)
+
+
+def like(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """As `tensor.new_empty`, which may be of any dtype and on any device."""
+    pooled = tensor.is_cpu and tensor.dtype == torch.float32
+    return empty(shape) if pooled else tensor.new_empty(shape)
 
 
 def _take(count: int) -> torch.Tensor:

@@ -1,0 +1,63 @@
+"""DLRM's feature interaction."""
+
+from typing import Any
+
+import torch
+
+from recloom.embedding.inputs import plain
+
+
+def interact(first: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    """`first`, then the dot product of each pair of vectors, in `torch.triu_indices` order.
+
+    Args:
+        first: `[batch, dim]`.
+        others: `[batch, vectors * dim]`.
+    """
+    usual = all(
+        type(x) is torch.Tensor and x.is_cpu and x.dtype == torch.float32 for x in (first, others)
+    )
+    watched = (  # by something that must see PyTorch's own operators
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    )
+    fits = len(first) == len(others) and first.dim() == others.dim() == 2
+    if watched or not (usual and fits) or others.shape[1] % first.shape[1]:
+        return reference(first, others)
+    joined: torch.Tensor = _OnCpu.apply(first, others)
+    return joined
+
+
+def reference(first: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+    vectors = torch.cat([first, others], dim=1).unflatten(1, (-1, first.shape[1]))
+    count = vectors.shape[1]
+    low, high = torch.triu_indices(count, count, offset=1, device=first.device)
+    products = (vectors @ vectors.mT).flatten(1).index_select(1, low * count + high)
+    return torch.cat([first, products], dim=1)
+
+
+class _OnCpu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, first: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+        from recloom.embedding.kernels.cpu import pairs  # loads Numba
+
+        ctx.save_for_backward(first, others)
+        samples, dim = first.shape
+        count = others.shape[1] // dim
+        joined = first.new_empty(samples, dim + count * (count + 1) // 2)
+        pairs.run(plain(first), plain(others), joined)
+        return joined
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        from recloom.embedding.kernels.cpu import pairs
+
+        inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            inputs = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+            return torch.autograd.grad(reference(*inputs), inputs, gradient, create_graph=True)
+        gradients = tuple(x.new_empty(x.shape) for x in inputs)
+        pairs.run(plain(inputs[0]), plain(inputs[1]), plain(gradient), *gradients)
+        return gradients

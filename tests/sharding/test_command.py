@@ -1,0 +1,207 @@
+"""`recloom train` on several ranks, as processes that can be killed."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow.csv
+import pyarrow.parquet
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from recloom.train.storage.folder import checkpoints_in
+
+SECONDS = 120
+# SGD, because Adagrad's first steps would magnify rounding.
+JOB = "--label click --label buy --epochs 2 --batch-size 50 --set model.dropout=0 "
+JOB += "--set training.sparse_optimizer=SGD --set run.predictions=true"
+
+# Has one rank stop at a step, and say its process id.
+HOOK = """
+import os, pathlib, time
+from recloom.train import Hook
+
+class Wait(Hook):
+    def on_step(self, run):
+        if run.step == 7 and run.rank == int(os.environ.get("WAITING_RANK", -1)):
+            pathlib.Path("pid.partial").write_text(str(os.getpid()))
+            pathlib.Path("pid.partial").rename("pid")
+            while not pathlib.Path("go").exists():
+                time.sleep(0.02)
+"""
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory, log):
+    pyarrow.csv.write_csv(log[:605], path := tmp_path_factory.mktemp("data") / "log.csv")
+    return path
+
+
+@pytest.fixture(scope="module")
+def alone(recloom, data):
+    recloom("train", data, *JOB.split(), "--out", data.with_name("alone"))
+    return data.with_name("alone")
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def run(*command, **environment):
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=tmp_path,
+            env=os.environ | environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        started.append(process)
+        return process
+
+    yield run
+    (tmp_path / "go").touch()
+    for process in started:
+        process.terminate()
+        process.communicate(timeout=SECONDS)
+
+
+def finish(process, code=0):
+    """It returns when every rank has ended, as they all hold its pipes."""
+    out, err = process.communicate(timeout=SECONDS)
+    assert process.returncode == code, err
+    assert "Traceback" not in err
+    return out, err
+
+
+def assert_same_run(recloom, data, run, expected):
+    weights = [load_file(folder / "model.safetensors") for folder in (run, expected)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
+    scores = [json.loads(recloom("evaluate", x, data, "--json").out) for x in (run, expected)]
+    assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+    for name in ("click_target", "click_output"):
+        tables = [pyarrow.parquet.read_table(x / "predictions.parquet") for x in (run, expected)]
+        assert tables[0][name].to_pylist() == pytest.approx(tables[1][name].to_pylist(), abs=1e-4)
+    bests = [json.loads((folder / "best.json").read_text()) for folder in (run, expected)]
+    assert bests[0]["metrics"] == pytest.approx(bests[1]["metrics"], abs=1e-4)
+    assert bests[0]["roc"]["click"] == bests[1]["roc"]["click"]
+
+
+def command(data, *options):
+    return "-m", "recloom", "train", data, *JOB.split(), "--out", "run", *options
+
+
+def test_three_workers_train_the_same_model_and_speak_once(recloom, data, alone, start, tmp_path):
+    pins = 'sharding.pins={ user_id = "row", tags = "column", price = 2 }'
+    out, err = finish(start(sys.executable, *command(data, "--workers", 3, "--set", pins)))
+    assert out.count("The model is in") == err.count("Epoch 2") == 1
+    assert "3 ranks, each with at most" in err
+    assert_same_run(recloom, data, tmp_path / "run", alone)
+
+
+def test_workers_start_from_an_earlier_run_and_its_new_ids(recloom, alone, log, start, tmp_path):
+    newer = log[600:900].set_column(3, "user_id", [[2 * n % 70 for n in range(300)]])
+    pyarrow.csv.write_csv(newer, data := tmp_path / "newer.csv")
+    options = "train", data, "--init-from", alone, "--set", "sharding.pins.user_id=row"
+    options += "--set", "run.predictions=true", "--out"
+    process = start(sys.executable, "-m", "recloom", *options, "run", "--workers", 2)
+    recloom(*options, tmp_path / "expected")
+    finish(process)
+    assert_same_run(recloom, data, tmp_path / "run", tmp_path / "expected")
+
+
+def test_a_mistake_that_every_rank_finds_is_reported_once(data, start, tmp_path):
+    options = "--workers", 2, "--set", "sharding.memory_gb=1e-6"
+    _, err = finish(start(sys.executable, *command(data, *options)), code=2)
+    assert err.count("Error") == err.count("The tables do not fit") == 1
+    assert not (tmp_path / "run").exists()
+
+
+def waiting(start, folder, data, rank, *options):
+    """The job, and the process id of the rank that waits after step 7."""
+    (folder / "waiting.py").write_text(HOOK)
+    options += "--workers", 2, "--checkpoint-every", 5, "--set", 'run.hooks=["waiting:Wait"]'
+    process = start(sys.executable, *command(data, *options), WAITING_RANK=str(rank))
+    deadline = time.monotonic() + SECONDS
+    while not (folder / "pid").exists():
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return process, int((folder / "pid").read_text())
+
+
+@pytest.mark.parametrize(
+    ("rank", "sent", "code", "message", "step"),
+    [
+        (1, signal.SIGKILL, 1, "Rank 1 has gone. Rank 1 was ended by SIGKILL.", 5),
+        (0, signal.SIGKILL, -9, "Rank 1 stops. Rank 0 has gone.", 5),
+        (1, signal.SIGTERM, 143, "Interrupted and saved", 7),
+        (1, None, 1, "Rank 1 has not answered within the timeout, 15 s.", 5),
+    ],
+    ids=["worker killed", "rank 0 killed", "worker terminated", "worker hangs"],
+)
+def test_the_others_end_with_a_rank_and_the_run_resumes(
+    recloom, data, alone, start, tmp_path, monkeypatch, rank, sent, code, message, step
+):
+    process, pid = waiting(start, tmp_path, data, rank, "--set", "sharding.timeout=15")
+    if sent is not None:
+        os.kill(pid, sent)
+        (tmp_path / "go").touch()
+    _, err = finish(process, code)
+    assert message in err
+    assert err.count("recloom train --resume --out run") == 1
+    assert checkpoints_in(tmp_path / "run" / "checkpoints")[-1].stem == f"step-{step:08}"
+    monkeypatch.chdir(tmp_path)
+    if sent == signal.SIGTERM:
+        finish(start(sys.executable, "-m", "recloom", "train", "--resume", "--out", "run"))
+    else:
+        recloom("train", "--resume", "--out", "run", "--workers", 1, "--set", "run.hooks=[]")
+    assert_same_run(recloom, data, tmp_path / "run", alone)
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces, joined by a cable and to nothing else."""
+    names = [f"recloom-{secrets.token_hex(4)}" for _ in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]]).returncode:
+        pytest.skip("needs iproute2, and the right to make network namespaces")
+    steps = [
+        f"netns add {names[1]}",
+        f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}",
+    ]
+    for number, name in enumerate(names, 1):
+        steps += [f"-n {name} address add 10.99.0.{number}/24 dev cable"]
+        steps += [f"-n {name} link set {link} up" for link in ("lo", "cable")]
+    try:
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_two_hosts_with_torchrun(recloom, data, alone, hosts, start, tmp_path):
+    torchrun = Path(sys.executable).with_name("torchrun")
+    cluster = "--nnodes=2", "--nproc-per-node=1", "--master-addr=10.99.0.1", "--master-port=29500"
+    processes = [
+        start(
+            *("ip", "netns", "exec", name, torchrun, *cluster, "--node-rank", number),
+            *command(data, "--set", "sharding.pins.user_id=row"),
+            GLOO_SOCKET_IFNAME="cable",
+            OMP_NUM_THREADS="1",
+        )
+        for number, name in enumerate(hosts)
+    ]
+    assert ["The model is in" in finish(process)[0] for process in processes] == [True, False]
+    assert_same_run(recloom, data, tmp_path / "run", alone)
+    link = ["ip", "-json", "-statistics", "-n", hosts[1], "link", "show", "cable"]
+    [cable] = json.loads(subprocess.run(link, capture_output=True, check=True).stdout)
+    assert cable["stats64"]["tx"]["bytes"] > 500_000
