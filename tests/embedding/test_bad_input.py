@@ -67,6 +67,7 @@ def test_falling_offsets_are_found_where_threads_meet(threads):
 )
 def test_malformed_arguments(op, change, message):
     indices, offsets = bags([0], [1])
+    change = {k: x.to(indices.device) if getattr(x, "is_cpu", 0) else x for k, x in change.items()}
     with pytest.raises((TypeError, ValueError), match=message):
         op(**{"indices": indices, "offsets": offsets} | change)
 

@@ -99,7 +99,7 @@ def test_matches_torch_optim_when_every_row_is_read(kernels, name, peer):
         theirs.step()
     assert_close(op.weight("t"), dense)
     for key, value in theirs.state[dense].items():
-        assert_close(torch.as_tensor(ours.state[op.weight("t")][key]), value)
+        assert_close(torch.as_tensor(ours.state[op.weight("t")][key]).cpu(), value.cpu())
 
 
 def test_a_table_shared_out_of_order_updates_a_row_once(kernels):

@@ -53,6 +53,8 @@ def test_a_bad_step_reaches_no_weight_and_no_checkpoint(
     with pytest.raises(error, match=message):
         failing.fit([batch(), batch(), bad, batch(), batch()])
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    sparse = failing._setup.optimizers[1]
+    assert [state["step"] for state in sparse.state.values()] == [2]
     assert [path.name for path in tmp_path.glob("step-*")] == ["step-00000002.safetensors"]
 
 

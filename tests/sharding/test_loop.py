@@ -1,8 +1,10 @@
 """The trainer on several ranks: prefetching, stopping, mistakes and checkpoints."""
 
+import copy
 import os
 import signal
 import time
+import warnings
 from functools import partial
 
 import pyarrow.parquet
@@ -15,7 +17,6 @@ from recloom import train
 from recloom.embedding import Adam, BatchedEmbedding, Table, quantize
 from recloom.errors import UserError
 from recloom.sharding import RankError, shard
-from recloom.sharding.operator import ShardedEmbedding
 from recloom.sharding.team import Team
 from recloom.train import Checkpoint, Hook, Interrupted, Trainer
 from tests.sharding import jobs
@@ -105,7 +106,7 @@ def leg(folder, placement, until):
     model = build(placement)
     hooks = At(until, lambda run: run.stop(resumable=True)), Checkpoint(folder / "checkpoints")
     fit(model, *hooks, resume=True)
-    train.save_weights(model, folder / "model.safetensors")
+    train.save_weights(getattr(model, "module", model), folder / "model.safetensors")
 
 
 def test_checkpoints_load_on_any_ranks_and_any_plan_with_the_optimizers_state(on_ranks, tmp_path):
@@ -236,20 +237,104 @@ def mistakes(folder):
     with pytest.raises(ValueError, match="cannot be quantized"):
         quantize(model.module)
 
+    with pytest.raises(RuntimeError, match="uses the weight of table 'sum' directly"):
+        model.module.tables.weight("sum").sum().backward()
+
     def pretrained():
-        torch.nn.init.normal_((op := BatchedEmbedding([Table("t", 5, 2)])).weight("t"))
+        (op := BatchedEmbedding([Table("t", 5, 2)])).weight("t").data.normal_()
         return op
 
     optimizer = jobs.optimizers(trained := Model())
     for given, message in ((pretrained, "written to"), (trained, "optimizer"), (model, "already")):
         with pytest.raises(ValueError, match=message):
             shard(given)
-    assert optimizer
-    assert isinstance(model.module.tables.operator, ShardedEmbedding)
+    del optimizer
 
 
 def test_mistakes_raise_on_every_rank(on_ranks, tmp_path):
     on_ranks(2, mistakes, tmp_path)
+
+
+def load_a_shard(folder):
+    model, rank = (
+        shard(BatchedEmbedding([Table("t", 4, 2)]), pins={"t": "row"}),
+        distributed.get_rank(),
+    )
+    own = copy.deepcopy(model.state_dict())
+    torch.save(own, folder / str(rank))
+    distributed.barrier()
+    with pytest.raises(ValueError, match=f"not known to be rank {rank}'s"):
+        model.load_state_dict(torch.load(folder / str(1 - rank), weights_only=True))
+    model.module.weight("t").data.zero_()
+    model.load_state_dict(torch.load(folder / str(rank), weights_only=True))
+    assert torch.equal(model.module.weight("t"), own["t.weight"])
+
+
+def test_another_ranks_shard_is_refused(on_ranks, tmp_path):
+    on_ranks(2, load_a_shard, tmp_path)
+
+
+def thawed_and_unused():
+    def make():
+        model = Model()
+        model.spare = torch.nn.Linear(1, 1)
+        model.top.requires_grad_(False)
+        return model
+
+    class Thaw(Hook):
+        def on_step(self, run):
+            run.model.top.requires_grad_(run.step not in (1, 4))
+
+    models = shard(make, find_unused_parameters=True), make()
+    for model in models:
+        fit(model, Thaw())
+    assert_holds_its_part(models[0], models[1].state_dict())
+
+
+def test_dense_layers_may_be_frozen_thawed_and_unused(on_ranks):
+    on_ranks(2, thawed_and_unused)
+
+
+class RowCount:
+    def reset(self):
+        self.rows = 0
+
+    def update(self, output, target):
+        self.rows += len(target["y"])
+
+    def compute(self):
+        return {"rows": self.rows}
+
+
+def own_metrics():
+    model = build("row")
+    data = jobs.batches(model, jobs.samples(5), 5)
+    trainer = Trainer(model, jobs.step, jobs.optimizers(model), hooks=[], metrics=RowCount())
+    with warnings.catch_warnings(record=True) as caught:
+        trainer.fit(data, data)
+    return ["differ in the metric 'rows'" in str(each.message) for each in caught]
+
+
+def test_metrics_that_do_not_combine_the_ranks_get_a_warning(on_ranks):
+    assert on_ranks(2, own_metrics) == [[True], []]
+
+
+def precise_statistics():
+    torch.manual_seed(0)
+    model, values = shard(torch.nn.BatchNorm1d(3)), torch.randn(9, 3)
+    data = [values[:2], values[:0]] if distributed.get_rank() else [values[2:5], values[5:]]
+
+    def step(model, batch):
+        return train.StepResult(model(batch).square().mean(), rows=len(batch))
+
+    optimizer, hook = torch.optim.SGD(model.parameters()), train.PreciseBatchNorm(data)
+    Trainer(model, step, optimizer, hooks=[hook]).fit(data)
+    torch.testing.assert_close(model.module.running_mean, values.mean(0))
+    torch.testing.assert_close(model.module.running_var, values.var(0))
+
+
+def test_precise_batch_norm_covers_all_ranks(on_ranks):
+    on_ranks(2, precise_statistics)
 
 
 def slow_first_rank():

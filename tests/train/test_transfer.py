@@ -22,9 +22,9 @@ def test_every_tensor_of_a_batch_moves_and_the_callers_batch_stays():
 
 def test_a_gpu_gets_pinned_copies_on_a_side_stream_that_the_step_waits_for():
     log = mock.MagicMock()
-    log.batch.is_cuda = False
+    log.batch.device, log.there.device = torch.device("cpu"), lambda: torch.device("cuda")
     with mock.patch.object(torch, "cuda", log.cuda):
-        Transfer(device := torch.device("cuda"))([log.batch])
+        Transfer(device := torch.device("cuda"))([log.batch, log.there])
     side, compute = log.cuda.Stream.return_value, log.cuda.current_stream.return_value
     assert log.mock_calls[2:] == [
         mock.call.cuda.stream(side),

@@ -86,7 +86,7 @@ class Ledger:
         self.skipped = 0  # of those that the host knows of
         self.hold: torch.Tensor | None = None  # while it is not 0, updates are withheld too
         self._state: tuple[Mirror, Features] | None = None
-        self._calls = 0
+        self.calls = 0
         self._updates: deque[tuple[int, weakref.WeakMethod[Any]]] = deque(maxlen=_MOST_AHEAD)
         self._lock = threading.RLock()
 
@@ -106,15 +106,15 @@ class Ledger:
             if self._state is None or self._state[0].tensor.device != device:
                 self.settle()
                 self._state = Mirror(len(LEDGER), device), features
-            self._calls = self._calls % (2**31 - 1) + 1
-            yield self._state[0].tensor, self._calls
+            self.calls = self.calls % (2**31 - 1) + 1
+            yield self._state[0].tensor, self.calls
             self._state[0].send()
 
     def note_update(self, undo: Callable[[], None]) -> None:
         """`undo` is a method, and is called if the update turns out to have been withheld."""
         if self._state is not None:
             with self._lock:
-                self._updates.append((self._calls, weakref.WeakMethod(undo)))
+                self._updates.append((self.calls, weakref.WeakMethod(undo)))
 
     def poll(self) -> None:
         """Raise a fault if news of it has already come."""
@@ -129,10 +129,13 @@ class Ledger:
             mirror, features = self._state
             *fields, call, skipped = mirror.take()
             self.skipped += skipped
-            updates, fault = list(self._updates), Fault(*fields)
-            self._updates.clear()
-            if fault.kind:
-                for calls, method in updates:
-                    if calls >= call and (undo := method()) is not None:
-                        undo()
+            if (fault := Fault(*fields)).kind:
+                self.take_back(call)
                 raise fault.error(features)
+
+    def take_back(self, call: int) -> None:
+        """Undo the host's count of the updates from that call on, which the device withheld."""
+        with self._lock:
+            while self._updates and self._updates[-1][0] >= call:
+                if (undo := self._updates.pop()[1]()) is not None:
+                    undo()

@@ -16,13 +16,14 @@ _LEADER = "RECLOOM_LEADER"
 _GRACE_SECONDS = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class Place:
     rank: int = 0
     ranks: int = 1
     local_rank: int = 0
     meeting: str | None = None  # for init_process_group; None until the workers have been started
     workers: list["subprocess.Popen[bytes]"] = field(default_factory=list)
+    met: bool = False  # until then, the workers cannot tell that this process is ending
 
     @property
     def by_torchrun(self) -> bool:
@@ -80,7 +81,7 @@ def with_workers(place: Place) -> Iterator[Place]:
         finally:
             for worker in place.workers:
                 try:
-                    worker.wait(_GRACE_SECONDS / len(place.workers))
+                    worker.wait(place.met * _GRACE_SECONDS / len(place.workers))
                 except subprocess.TimeoutExpired:
                     worker.kill()
                     worker.wait()

@@ -23,12 +23,13 @@ DIVERGED = (
 RankingModel = DCNv2 | DLRM
 
 
-def table_names(shape: Shape) -> dict[str, str]:
+def table_name(number: int, column: str) -> str:
     """A column's name may be anything; a table's becomes a key of the saved weights."""
-    return {
-        column: f"{number}_{re.sub(r'[^A-Za-z0-9]+', '_', column)}"
-        for number, column in enumerate(shape.table_rows)
-    }
+    return f"{number}_{re.sub(r'[^A-Za-z0-9]+', '_', column)}"
+
+
+def table_names(shape: Shape) -> dict[str, str]:
+    return {column: table_name(number, column) for number, column in enumerate(shape.table_rows)}
 
 
 def build_model(config: Config, shape: Shape) -> RankingModel:

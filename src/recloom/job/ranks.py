@@ -18,7 +18,7 @@ from recloom.job.device import choose_device
 from recloom.job.launch import Place
 from recloom.job.model import table_names
 from recloom.sharding import RankError, ShardedModel
-from recloom.sharding.model import shard_on
+from recloom.sharding.sharder import shard_on
 from recloom.sharding.team import Team
 
 
@@ -39,6 +39,7 @@ def joined(config: Config, place: Place) -> Iterator[Team]:
             "gloo", place.meeting, timedelta(seconds=timeout), place.ranks, place.rank
         )
         team = Team.of_all_ranks(torch.device("cpu"), timeout)
+        place.met = True
         device = team.together(lambda: choose_device(config.run.device, place.local_rank))
         if len(set(team.gather(device.type.encode()))) > 1:
             raise UserError("Some ranks have a GPU and others do not. Pass --device cpu.")
@@ -71,8 +72,14 @@ def sharded(
 ) -> ShardedModel:
     """The planner gets each column's true number of ids in a batch."""
     settings, names = config.sharding, table_names(shape)
-    for column in settings.pins.keys() - names.keys():
-        raise UserError(f"sharding.pins: no table is for {column!r}. {suggest(column, names)}")
+    for column, pin in settings.pins.items():
+        if column not in names:
+            raise UserError(f"sharding.pins: no table is for {column!r}. {suggest(column, names)}")
+        if isinstance(pin, int) and pin >= team.size:
+            raise UserError(
+                f"sharding.pins puts {column!r} on rank {pin}, but the ranks are 0 to "
+                f"{team.size - 1}. Change that, or drop all pins with --set 'sharding.pins={{}}'."
+            )
     size = min(int(config.training.batch_size), len(rows))
     lengths = {
         name: len(ids) / len(rows) for name, (ids, _) in zip(shape.lists, rows.lists, strict=True)

@@ -10,4 +10,7 @@ class RankError(RuntimeError):
 
     @classmethod
     def silent(cls, who: str, timeout: float) -> "RankError":
-        return cls(f"{who} has not answered within the timeout, {timeout:g} s.")
+        return cls(
+            f"{who} has not answered within the timeout, {timeout:g} s. It is stuck or cut off, "
+            "or the ranks have made different calls."
+        )

@@ -1,5 +1,6 @@
 """The embedding operator, with only this rank's shards in it."""
 
+import functools
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -84,7 +85,9 @@ class ShardedEmbedding(BatchedEmbedding):
                 local, weight, seed, (module.table, region)
             )
             part.is_copy = placement.kind == "replicated" and team.rank > 0
+            part.weight.register_hook(functools.partial(_refuse_dense_gradient, local.name))
             part.weight.requires_grad_(module.weight.requires_grad)
+        self.register_state_dict_post_hook(_note_regions)
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -157,18 +160,41 @@ class ShardedEmbedding(BatchedEmbedding):
                 later.advance()
         return self._finished(output, lookups, indices, offsets)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        """A whole table gives each rank its shard."""
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any
+    ) -> None:
+        """A whole table gives each rank its shard. A shard must be known to be this rank's."""
         for table in self.tables:
-            key, region = f"{prefix}{table.name}.weight", self._table_module(table.name).region
-            if key in state and state[key].shape == (table.rows, table.dim):
-                state[key] = Region.whole(table).view(state[key], region)
-        super()._load_from_state_dict(state, prefix, *others)
+            key, module = f"{prefix}{table.name}.weight", self._table_module(table.name)
+            if key not in state:
+                continue
+            if state[key].shape == (table.rows, table.dim):
+                state[key] = Region.whole(table).view(state[key], module.region)
+            elif state[key].shape == module.shape and not (
+                metadata.get("regions", {}).get(table.name) == repr(module.region)
+                or state[key].data_ptr() == module.weight.data_ptr()
+            ):
+                raise ValueError(
+                    f"{key} is a shard, and is not known to be rank {self._routes.team.rank}'s. "
+                    "Save whole tables with recloom.train.save_weights, and load those."
+                )
+        super()._load_from_state_dict(state, prefix, metadata, *others)
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError(
             "A sharded model cannot be copied. Save it with recloom.train.save_weights."
         )
+
+
+def _note_regions(operator: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata["regions"] = {name: repr(each.region) for name, each in operator._modules.items()}
+
+
+def _refuse_dense_gradient(name: str, gradient: torch.Tensor) -> None:
+    raise RuntimeError(
+        f"The loss uses the weight of table {name!r} directly, but each rank has only its own "
+        "shard. Read it through lookups, and use the optimizer's weight_decay as a penalty."
+    )
 
 
 def _shard(module: TableModule, region: Region, seed: int, device: torch.device) -> torch.Tensor:

@@ -24,8 +24,10 @@ class DeviceWatch:
         self._dense = [each for each in optimizers if not isinstance(each, SparseOptimizer)]
         self._ledgers = [op._ledger for op in gradients.operators(optimizers)]
         self._first_bad, self._hold = Mirror(1, device), torch.zeros((), device=device).float()
-        self._places: deque[str] = deque(maxlen=_MOST_AHEAD)
+        # For each step, its place and each ledger's last call.
+        self._recent: deque[tuple[str, list[int]]] = deque(maxlen=_MOST_AHEAD)
         self._steps = 0
+        self._found: str | None = None
         for ledger in self._ledgers:
             ledger.hold = self._hold
         for optimizer in self._dense:
@@ -49,25 +51,32 @@ class DeviceWatch:
 
     def add(self, tensors: Sequence[torch.Tensor], place: str) -> None:
         self._steps += 1
-        self._places.append(place)
+        self._recent.append((place, [ledger.calls for ledger in self._ledgers]))
         largest = torch.nn.utils.get_total_norm([x for x in tensors if x.numel()], math.inf)
-        first = self._first_bad.tensor
-        first += (first == 0) * ~largest.isfinite() * self._steps
         refusals = [ledger.record[0] for ledger in self._ledgers if ledger.record is not None]
-        self._hold.copy_(sum(refusals, first[0]) != 0)
+        first = self._first_bad.tensor
+        first += (first == 0) * (sum(refusals, ~largest.isfinite()) != 0) * self._steps
+        self._hold.copy_(first[0] != 0)
         self._first_bad.send()
 
     def first_bad(self, *, wait: bool) -> str | None:
         """The place of the first step that was not finite, as far as is known."""
-        if not (wait or self._first_bad.news()):
-            return None
-        for ledger in self._ledgers:
-            ledger.settle()  # bad offsets leave an output unset, and so may be the cause
+        if wait or self._first_bad.news():
+            self._catch_up()
+            for ledger in self._ledgers:
+                ledger.settle()  # which raises, if bad input was the cause
+        return self._found
+
+    def _catch_up(self) -> None:
         [step] = self._first_bad.take()
-        return self._places[step - self._steps - 1] if step else None
+        if step:
+            self._found, calls = self._recent[step - self._steps - 1]
+            for ledger, call in zip(self._ledgers, calls, strict=True):
+                ledger.take_back(call)
 
     def close(self) -> None:
         for ledger in self._ledgers:
             ledger.hold = None
         for optimizer in self._dense:
             vars(optimizer).pop("found_inf", None)
+        self._catch_up()

@@ -185,7 +185,7 @@ class Loop:
     def _results(self, loss: Mean, metrics: Metrics | None) -> dict[str, float]:
         computed = {} if metrics is None else metrics.compute()
         own = {"loss": loss.value(), **{name: float(value) for name, value in computed.items()}}
-        return self.setup.team.on_first(lambda: own)  # so that hooks decide alike on every rank
+        return ranks.same_results(own, self.setup.team)
 
     def _record(
         self, result: StepResult, fetched: Fetched, mean: Mean, metrics: Metrics | None

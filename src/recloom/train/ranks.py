@@ -1,7 +1,11 @@
 """What the loop does so that several ranks train as one."""
 
+import json
+import math
 import signal
+import warnings
 
+import numpy as np
 import torch
 
 from recloom.sharding.team import Team
@@ -20,6 +24,22 @@ def pooled(result: StepResult, team: Team) -> tuple[StepResult, torch.Tensor]:
     loss = torch.full_like(result.loss, total / rows if rows else torch.nan)
     share = result.rows * team.size / rows if rows else 0
     return result._replace(loss=loss, rows=int(rows)), result.loss * share
+
+
+def same_results(own: dict[str, float], team: Team) -> dict[str, float]:
+    """Rank 0's, so that hooks decide alike on every rank."""
+    if team.size == 1:
+        return own
+    first, *others = (json.loads(each) for each in team.gather(json.dumps(own).encode()))
+    for name, value in first.items():
+        values = [other.get(name, math.nan) for other in others]
+        if not (team.rank or np.allclose(values, value, rtol=1e-6, atol=0, equal_nan=True)):
+            warnings.warn(
+                f"The ranks differ in the metric {name!r}, and rank 0's value is used. Have "
+                "compute() combine the rows of all ranks, as MetricSet does.",
+                stacklevel=1,
+            )
+    return dict(first)
 
 
 def agree(state: LoopState, received: signal.Signals | None, team: Team) -> None:

@@ -88,7 +88,10 @@ class Trainer:
             hooks = [hook for hook in hooks if hook.every_rank or not team.rank]
             device = device or (team.device if team.device.type != "cpu" else None)
         elif any(isinstance(child, ShardedEmbedding) for child in model.modules()):
-            raise ValueError("The model's tables are sharded. Pass what shard() has returned.")
+            raise ValueError(
+                "The model's tables are sharded. Pass what shard() has returned, as it is. To "
+                "compile it, call model.module.compile()."
+            )
         self._setup = Setup(
             model,
             module,

@@ -25,9 +25,10 @@ class Transfer:
         compute = torch.cuda.current_stream(self._device)
 
         def move(value: Any) -> Any:
-            if getattr(value, "is_cuda", False):
+            device = getattr(value, "device", None)
+            if getattr(device() if callable(device) else device, "type", None) == "cuda":
                 return value
-            moved = value.pin_memory().to(self._device, non_blocking=True)
+            moved = _pinned(value).to(self._device, non_blocking=True)
             moved.record_stream(compute)  # or the next copy could reuse memory that a step reads
             return moved
 
@@ -35,6 +36,13 @@ class Transfer:
             batch = mapped(batch, move, _is_movable)
         compute.wait_stream(self._stream)
         return batch
+
+
+def _pinned(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        return value.pin_memory()
+    # Always a copy: a loader may refill a pinned buffer while the GPU is still reading it.
+    return torch.empty(value.shape, dtype=value.dtype, device="cpu", pin_memory=True).copy_(value)
 
 
 def _is_movable(value: Any) -> bool:

@@ -57,7 +57,10 @@ class NonFiniteGuard(Hook):
             self._settle(wait=False)
             self._watch.add([loss if rows else loss.new_zeros(()), *found], _place(run))
         elif rows and not math.isfinite(value := loss.item()):
-            raise _error(f"The loss is {value}", _place(run))
+            error = _error(f"The loss is {value}", _place(run))
+            if run.ranks > 1:
+                error.add_note("If a rank's batch is empty, its step must return rows=0.")
+            raise error
         elif run._setup.team.most(not all_finite(found))[0]:
             raise _error(f"The gradient of {_culprit(run)} is not finite", _place(run))
         elif not loss.is_cpu:  # the wait is over already, and a bad id should stop this step too

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from recloom.sharding.team import Team
 from recloom.train import arguments
 from recloom.train.feed import Feed
 from recloom.train.hook import Hook
@@ -57,6 +58,8 @@ class PreciseBatchNorm(Hook):
             batches = undo.enter_context(contextlib.closing(iter(Feed(self._batches))))
             for batch, _ in itertools.islice(batches, self._count):
                 run.forward(batch)
+        for layer, own in moments.items():
+            own.pool(layer.num_features, run._setup.team)
         if not any(own.count for own in moments.values()):
             raise ValueError("PreciseBatchNorm got no batches. Give it a list or a DataLoader.")
         for layer, own in moments.items():
@@ -84,9 +87,24 @@ class _Moments:
         self.squares: Any = 0.0
 
     def add(self, layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        values = inputs[0].double()
-        variance, mean = torch.var_mean(values, [0, *range(2, values.dim())], correction=0)
-        count, gap = values.numel() // values.shape[1], mean - self.mean
-        share = count / (self.count + count)
-        self.squares = self.squares + variance * count + gap * gap * self.count * share
+        if (values := inputs[0].double()).numel():
+            variance, mean = torch.var_mean(values, [0, *range(2, values.dim())], correction=0)
+            count = values.numel() // values.shape[1]
+            self._merge(count, mean, variance * count)
+
+    def _merge(self, count: int, mean: torch.Tensor, squares: torch.Tensor) -> None:
+        gap, share = mean - self.mean, count / (self.count + count)
+        self.squares = self.squares + squares + gap * gap * self.count * share
         self.mean, self.count = self.mean + gap * share, self.count + count
+
+    def pool(self, channels: int, team: Team) -> None:
+        """Become those of all ranks' rows."""
+        if team.size == 1:
+            return
+        every = torch.zeros(team.size, 3, channels, dtype=torch.float64, device="cpu")
+        for row, value in zip(every[team.rank], (self.count, self.mean, self.squares), strict=True):
+            row.copy_(torch.as_tensor(value, dtype=torch.float64))
+        self.count, self.mean, self.squares = 0, 0.0, 0.0
+        for counts, mean, squares in team.add_up(every):
+            if counts[0]:
+                self._merge(int(counts[0]), mean, squares)

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 class RecordWorkload(Hook):
     """Writes a workload file at the end of the run, also when it fails or is interrupted.
 
-    Validation is left out. Whatever goes wrong with the recording is only a warning.
+    Validation is left out. Whatever goes wrong with the recording is only a warning. With
+    several ranks, it records rank 0's lookups, and multiplies the batch size by their number.
 
     Args:
         path: The JSON file.
@@ -87,7 +88,7 @@ class RecordWorkload(Hook):
             return
         self._recorder.detach()
         try:
-            self._recorder.workload().save(self._path)
+            self._recorder.workload().scaled(batch=run.ranks).save(self._path)
         except Exception as error:
             warnings.warn(f"{self._path} was not written: {error}", stacklevel=1)
 

@@ -12,6 +12,7 @@ from torch import nn
 from recloom.embedding.base import TableModule
 from recloom.embedding.region import Region
 from recloom.sharding import ShardedModel
+from recloom.sharding.operator import ShardedEmbedding
 from recloom.sharding.team import Team
 from recloom.train.storage import shards, tensor_file
 
@@ -24,9 +25,9 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     For a sharded model, every rank calls this, and rank 0 writes the whole tables a few megabytes
     at a time. The model can load the file in one process, or sharded in any way.
     """
-    module, team = (
-        (model.module, model._team) if isinstance(model, ShardedModel) else (model, Team())
-    )
+    module = model.module if isinstance(model, ShardedModel) else model
+    teams = (each._routes.team for each in module.modules() if isinstance(each, ShardedEmbedding))
+    team = model._team if isinstance(model, ShardedModel) else next(teams, Team())
     weights, tables = shards.whole_weights(module), shards.tables_of(module)
 
     def pieces(key: str) -> Iterator[torch.Tensor]:

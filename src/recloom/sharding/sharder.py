@@ -1,0 +1,150 @@
+"""Sharding a whole model."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import torch
+from torch import distributed, nn
+
+from recloom.embedding import (
+    BatchedEmbedding,
+    RowwiseAdagrad,
+    SparseOptimizer,
+)
+from recloom.embedding.batched import operators_in
+from recloom.errors import UserError, suggest
+from recloom.sharding import planner
+from recloom.sharding.building import build_unallocated
+from recloom.sharding.model import ShardedModel
+from recloom.sharding.operator import ShardedEmbedding
+from recloom.sharding.placement import Plan
+from recloom.sharding.planner import Pin, Traffic
+from recloom.sharding.team import USUAL_TIMEOUT, Team
+
+if TYPE_CHECKING:
+    from recloom.workload import Workload
+
+
+def shard(
+    model: nn.Module | Callable[[], nn.Module],
+    *,
+    optimizer: type[SparseOptimizer] = RowwiseAdagrad,
+    workload: "Workload | None" = None,
+    memory: float | None = None,
+    pins: Mapping[str, Pin] | None = None,
+    wire_dtype: torch.dtype = torch.float32,
+    find_unused_parameters: bool = False,
+    device: torch.device | str = "cpu",
+    timeout: float = USUAL_TIMEOUT,
+) -> ShardedModel:
+    """Divide a model's tables among all ranks, and copy the rest of it to each.
+
+        model = shard(lambda: MyModel(tables))
+        optimizers = [torch.optim.Adam(model.parameters()), RowwiseAdagrad(model, lr=0.05)]
+
+    Args:
+        model: A function that builds it, so that no rank ever allocates a whole table. A model
+            that is already built is changed in place.
+        optimizer: The class that will train the tables, which decides their state and their cuts.
+        workload: Recorded traffic for the planner. By default, every bag has one id.
+        memory: The most bytes of tables and their state for one rank.
+        pins: By table, its rank, or "table", "row", "column" or "replicated".
+        wire_dtype: `torch.bfloat16` halves the embeddings and gradients that ranks exchange.
+        find_unused_parameters: For a model that leaves some dense layers out of some steps.
+        device: This rank's. A GPU uses NCCL, and the CPU Gloo.
+        timeout: The seconds that a rank waits for the others before it raises.
+    """
+    device = torch.device(device)
+    if device.type == "cuda":
+        device = (
+            torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+        )
+        torch.cuda.set_device(device)
+    if not distributed.is_initialized():
+        if "RANK" not in os.environ:
+            raise RuntimeError(
+                "There are no ranks to shard over. Start the program with torchrun, or call "
+                "torch.distributed.init_process_group first."
+            )
+        distributed.init_process_group("gloo", timeout=timedelta(seconds=timeout))
+    traffic = None if workload is None else planner.traffic_of(workload)
+    team = Team.of_all_ranks(device, timeout)
+    return shard_on(
+        team, model, optimizer, traffic, memory, pins, wire_dtype, find_unused_parameters
+    )
+
+
+def shard_on(
+    team: Team,
+    model: nn.Module | Callable[[], nn.Module],
+    optimizer: type[SparseOptimizer],
+    traffic: Traffic | None,
+    memory: float | None,
+    pins: Mapping[str, Pin] | None,
+    wire_dtype: torch.dtype,
+    find_unused_parameters: bool = False,
+) -> ShardedModel:
+    def planned() -> tuple[nn.Module, Plan]:
+        module = model if isinstance(model, nn.Module) else build_unallocated(model)
+        operators = operators_in(module)
+        for operator in operators:
+            _check_shardable(operator)
+        tables = [table for operator in operators for table in operator._current_tables()]
+        known = _traffic(operators, traffic)
+        return module, planner.place(tables, known, team.size, optimizer, memory, pins, wire_dtype)
+
+    module, plan = team.together(planned)
+    operators = operators_in(module)
+    described = [(plan, wire_dtype, op._current_tables(), op.feature_table_map) for op in operators]
+    if len(set(team.gather(hashlib.sha256(repr(described).encode()).digest()))) > 1:
+        raise ValueError(
+            "The ranks differ in their tables or in shard's arguments. Make them alike."
+        )
+    placements, swaps = iter(plan._placements), dict[nn.Module, nn.Module]()
+    for operator in operators:
+        own = [next(placements) for _ in operator.tables]
+        swaps[operator] = ShardedEmbedding(operator, own, team, wire_dtype)
+    for parent in list(module.modules()):
+        for name, child in parent._modules.items():
+            if child in swaps:
+                parent._modules[name] = swaps[child]
+    module = swaps.get(module, module)
+    for name, weight in module.named_parameters():
+        if weight.is_meta:
+            raise ValueError(
+                f"The parameter {name!r} is on the meta device. If it is a second name for a "
+                "table, remove it: a sharded table is read only through lookups."
+            )
+    return ShardedModel(module.to(team.device), plan, team, find_unused_parameters)
+
+
+def _check_shardable(operator: BatchedEmbedding) -> None:
+    if isinstance(operator, ShardedEmbedding):
+        raise ValueError("The model is sharded already.")
+    if operator._pending.owners:
+        raise ValueError("The tables have an optimizer already. Create it after shard().")
+    for table in operator.tables:
+        if table.path is not None:
+            raise ValueError(f"Table {table.name!r} lives in a file. Declare it without a path.")
+
+
+def _traffic(operators: list[BatchedEmbedding], given: Traffic | None) -> Traffic:
+    """Tables that `given` lacks get one id a bag, for batches of its usual size."""
+    sizes = sorted(bags for bags, _ in (given or {}).values())
+    size, bags = sizes[len(sizes) // 2] if sizes else planner.USUAL_BATCH, dict[str, float]()
+    for name in _readers(operators):
+        bags[name] = bags.get(name, 0) + size
+    for name in given or {}:
+        if name not in bags:
+            raise UserError(
+                f"The workload has a table {name!r}, and the model does not. Record it on this "
+                f"model. {suggest(name, bags)}"
+            )
+    return {name: (count, count) for name, count in bags.items()} | dict(given or {})
+
+
+def _readers(operators: list[BatchedEmbedding]) -> Iterator[str]:
+    return (op.tables[number].name for op in operators for number in op.feature_table_map)
