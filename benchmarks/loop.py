@@ -76,7 +76,7 @@ SIDES = {
     "Bare loop": bare,
     "No hooks": with_hooks(lambda folder: []),
     "Default hooks": with_hooks(lambda folder: None),
-    "Hooks of `recloom train`": with_hooks(lambda folder: JobHooks(Config(), folder).all),
+    "Hooks of `recloom train`": with_hooks(lambda folder: JobHooks(Config(), folder, []).all),
 }
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import io
+import os
 import sys
 from typing import NamedTuple
 from unittest import mock
@@ -12,6 +13,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from recloom.cli import main
+from recloom.data import store
 
 settings.register_profile(
     "seeded",
@@ -30,6 +32,17 @@ def _isolated_torch():
     torch.manual_seed(0)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_data_cache(tmp_path_factory):
+    """Compiled kernels are worth keeping between runs of the tests; encoded rows are not."""
+    usual, own = store.usual_folder().parent, tmp_path_factory.mktemp("cache")
+    (usual / "kernels").mkdir(parents=True, exist_ok=True)
+    (own / "recloom").mkdir()
+    (own / "recloom" / "kernels").symlink_to(usual / "kernels")
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(own)):
+        yield
 
 
 class Result(NamedTuple):

@@ -38,6 +38,7 @@ JOB += [
     "--set",
     "schedule.warmup=0.1",
 ]
+JOB += ["--set", "run.cache_gb=0"]  # so that each start encodes the rows, and can be killed there
 JOB += ["--set", "training.average_decay=0.9", "--set", "metrics.train_window=500"]
 
 TIMED = ("rows_per_second", "data_wait")
@@ -47,12 +48,12 @@ WAITING = """
 import itertools, os, sys, time, zlib
 from recloom.cli import main
 from recloom.data import cache
-from recloom.job import model
+from recloom.job import objective
 
 place, count, calls = sys.argv.pop(1), int(sys.argv.pop(1)), itertools.count()
 owner, name = {
     "encoding": (cache.CacheWriter, "append"),
-    "step": (model.Objective, "step"),
+    "step": (objective.Objective, "step"),
     "save": (zlib, "crc32"),
 }[place]
 original = getattr(owner, name)
@@ -195,7 +196,9 @@ def test_the_data_may_move_but_not_change_and_epochs_may_grow(recloom, files, fi
     assert "Epoch 4" in recloom("train", "--resume", "--out", finished, *more).err
     assert "epochs = 4" in (finished / "config.toml").read_text()
     moved.write_text(moved.read_text().replace("r00008", "r00009"))
-    assert "moved.csv has changed" in recloom("train", "--resume", "--out", finished, code=2).err
+    assert (
+        "moved.csv is not the same" in recloom("train", "--resume", "--out", finished, code=2).err
+    )
 
 
 def test_damage_is_a_warning_or_an_error(recloom, files, whole, finished):

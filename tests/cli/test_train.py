@@ -61,7 +61,7 @@ def test_every_format_trains_the_same_model_and_the_seed_decides_it(recloom, log
 @pytest.mark.parametrize(
     "options",
     [
-        "--model dlrm",
+        *(f"--model {name}" for name in ("dlrm", "lr", "shared-bottom", "mmoe")),
         "--set training.precision=bfloat16 --set training.clip_norm=1 --set training.accumulate=2",
         "--set training.validate_every=50 --set schedule.shape=steps --set schedule.of=dense",
         "--set model.table_dtype=bfloat16 --set training.sparse_optimizer=PartialRowwiseAdam",
@@ -105,7 +105,7 @@ def test_awkward_names_survive_the_whole_job(recloom, log, tmp_path):
         ("y,x\n", "--label y", "no rows"),
         ("click,x\n1,a\n", "--label clik", "no column 'clik'.*Did you mean 'click'"),
         ("y,x\n1,a\n", "", "No label"),
-        ("y,x\n1,a\n5,b\n0,a\n", "--label y", "data row 2, column 'y': '5' is not a label"),
+        ("y,x\n1,a\n5,b\n0,a\n", "--label y", "line 3, column 'y': '5' is not a label"),
         ("y,x\n1,a\n1,b\n1,a\n", "--label y", "0 negative training rows"),
         ("y,x\n1,a\n0,b\n1,a\n", "--label y", "No labelled row is left for validation"),
         ("y,x\n1,a\n0,a\n", "--label y", "No column is left"),

@@ -1,23 +1,37 @@
+"""From the bytes of files to cells."""
+
+import csv
 import gzip
+import io
+import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from recloom.data import limits
+from recloom.data.cells.ids import read_ids
+from recloom.data.chunk import Skipped
+from recloom.data.files import expand
+from recloom.data.formats import text
 from recloom.data.settings import DataSettings
-from recloom.data.source import Source
+from recloom.data.source import open_sources
 from recloom.errors import UserError
 
-CLEAN = "y,user,tags\n1,007,a|b\n0,x,\n"
-ROWS = {"y": ["1", "0"], "user": ["007", "x"], "tags": ["a|b", ""]}
+CLEAN = "y,user,tags\n1,007,a|b\n0,é,\n"
+ROWS = {"y": ["1", "0"], "user": ["007", "é"], "tags": ["a|b", ""]}
+JSON_LINES = '{"y": 1, "user": "007", "tags": "a|b"}\n\n{"user": "\\u00e9", "y": 0.0}'
 
 
-def read(path, content=None, expected=("y",), **settings):
+def read(path, content=None, expected=("y",), skipped=None, **settings):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    source = Source(path, DataSettings(**settings), expected)
-    chunks = list(source.chunks(source.columns))
-    return {name: [id for c in chunks for id in c.ids(name).to_pylist()] for name in source.columns}
+    sources = open_sources([path], DataSettings(**settings), expected)
+    names = sources[0].columns
+    chunks = [c for source in sources for c in source.chunks(names, skipped or Skipped(False))]
+    return {name: [id for c in chunks for id in read_ids(c, name).to_pylist()] for name in names}
 
 
 @pytest.mark.parametrize(
@@ -25,19 +39,55 @@ def read(path, content=None, expected=("y",), **settings):
     [
         CLEAN,
         CLEAN.rstrip(),
-        CLEAN.replace(",", "\t"),
-        CLEAN.replace(",", ";"),
-        CLEAN.replace(",", " , "),
-        CLEAN.replace("\n", "\r\n"),
-        CLEAN.replace("\n", "\n\n"),
+        *(CLEAN.replace(",", mark) for mark in ("\t", ";", " , ", ",\xa0")),
+        *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", "\n \n")),
+        CLEAN.replace("\n", "\r\n", 1),
         CLEAN.replace("007", '"007"'),
+        CLEAN.replace("007", ' "007" '),
+        CLEAN.replace("y,", "Y ,"),
+        CLEAN.replace("é", "e\u0301"),
         "\n\n" + CLEAN,
         "\ufeff" + CLEAN,
+        CLEAN.encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         gzip.compress(CLEAN.encode(), mtime=0),
+        gzip.compress(CLEAN.encode("utf-16"), mtime=0),
+        b"".join(gzip.compress(line.encode(), mtime=0) for line in CLEAN.splitlines(True)),
+        pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+        JSON_LINES,
+        pa.compress(JSON_LINES.encode(), "zstd", asbytes=True),
     ],
 )
 def test_the_content_decides_how_a_file_is_read(tmp_path, content):
     assert read(tmp_path / "data.txt", content) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("Export of May\n\n" + CLEAN, "title above the header, 'Export of May'"),
+        ("Export,,\nby day,,\n" + CLEAN, "title above the header, 'Export'"),
+        (CLEAN.encode("cp1252"), "read as Windows-1252"),
+    ],
+)
+def test_a_guess_that_could_be_wrong_is_told(tmp_path, content, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert read(tmp_path / "a", content) == ROWS
+
+
+@given(
+    st.lists(st.lists(st.text('ab,"\n\t;', max_size=5), min_size=2, max_size=2), min_size=1),
+    st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
+    st.integers(1, 40),
+)
+def test_what_pythons_csv_writes_is_read_wherever_blocks_end(
+    tmp_path, monkeypatch, rows, quoting, size
+):
+    monkeypatch.setattr(text, "BLOCK_BYTES", size)
+    written = io.StringIO()
+    csv.writer(written, quoting=quoting).writerows([["y", "a", "b"], *([1, *r] for r in rows)])
+    cells = read(tmp_path / "a", written.getvalue())
+    assert [cells["a"], cells["b"]] == [[row[at].strip() for row in rows] for at in (0, 1)]
 
 
 def test_parquet(tmp_path):
@@ -45,11 +95,39 @@ def test_parquet(tmp_path):
     assert read(tmp_path / "data") == ROWS
 
 
+def test_json_keeps_every_digit_and_finds_a_late_key(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 30)
+    rows = [{"y": 2**64 - 1}, {"y": 10**30 + 1}, {"y": "7"}, {"y": 7.0, "late": True}]
+    assert read(tmp_path / "a", "\n".join(map(json.dumps, rows))) == {
+        "y": [str(2**64 - 1), str(10**30 + 1), "7", "7"],
+        "late": ["", "", "", "true"],
+    }
+
+
 @pytest.mark.parametrize("name", ["a[1].csv", "*.csv", "it's.csv", "day=1/é ?.csv", "plain.gz"])
 def test_a_path_is_only_a_path(tmp_path, name):
     (tmp_path / "a1.csv").write_text("y,user,tags\n9,9,9\n")
     (tmp_path / "day=1").mkdir()
     assert read(tmp_path / name, CLEAN) == ROWS
+
+
+def test_folders_and_patterns(tmp_path):
+    for name, content in {
+        "day=2/part-10": '{"x": "c", "y": 1}',
+        "day=2/part-9": "X;Y\nb;0\n",
+        "day=2/part-11": "",
+        "day=1/part-0": "y,x\n1,a\n",
+        "day=1/_SUCCESS": "done",
+        ".hidden": "junk",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    expected = {"y": ["1", "0", "1"], "x": ["a", "b", "c"], "day": ["1", "2", "2"]}
+    assert read(tmp_path) == read(tmp_path / "day*" / "part-*") == expected
+    with pytest.raises(UserError, match="named twice"):
+        expand([tmp_path, tmp_path / "day=1/part-0"])
+    with pytest.raises(UserError, match="matches no data file"):
+        expand([tmp_path / "*.csv"])
 
 
 def test_column_names_and_quoted_cells_are_only_text(tmp_path):
@@ -84,7 +162,18 @@ def test_a_tsv_that_needs_its_quotes_gets_them(tmp_path):
 
 
 def test_the_settings_overrule_detection(tmp_path):
-    assert read(tmp_path / "a", "y:b\n", delimiter=":", header=False) == {"c0": ["y"], "c1": ["b"]}
+    path = tmp_path / "a"
+    assert read(path, "y:b\n", delimiter=":", header=False) == {"c0": ["y"], "c1": ["b"]}
+    assert read(path, "1,2\n3,4\n", skip_lines=1, names=["y", "x"]) == {"y": ["3"], "x": ["4"]}
+    assert read(path, "y,x\n1,猫\n".encode("shift_jis"), encoding="shift_jis")["x"] == ["猫"]
+
+
+def test_skipped_rows_are_counted_and_cost_no_neighbour(tmp_path):
+    skipped = Skipped(allowed=True)
+    content = 'y,x\n1,a\n0\n1,"b\n0,c\n1,d,e\n0,f\n'
+    assert read(tmp_path / "a", content, skipped=skipped)["x"] == ["a", "c", "f"]
+    assert skipped.rows == 3
+    assert "line 3: expected 2 cells" in skipped.first
 
 
 MANY = CLEAN + "".join(f"1,u{number},t\n" for number in range(150_000))
@@ -98,19 +187,22 @@ MANY = CLEAN + "".join(f"1,u{number},t\n" for number in range(150_000))
         (gzip.compress(b""), "is empty"),
         ("y,user\n", "no rows"),
         (CLEAN + "1,2\n", "line 4: expected 3 cells.* found 2"),
-        (CLEAN + "1,2,3,4\n", "line 4: expected 3 cells.* found more"),
+        (CLEAN + '1,"a\nb",\n\n1,2,3,4\n', "line 7: expected 3 cells.* found 4"),
         (MANY + "1,2\n1,2,3\n", "line 150004: expected 3 cells"),
         (CLEAN + '1,2,"open\n0,3,4\n', "line 4: a quoted cell does not end"),
-        ("Export of May\n" + CLEAN, "begins with 'Export of May'"),
-        ("Export,,\n" + CLEAN, "begins with 'Export'"),
+        (CLEAN + '1,"a,b\n0,c,d\n1,"e",f\n', "line 4: a quoted cell does not end"),
+        ("5,6,7\n" + CLEAN, "begins with '5'.*data.skip_lines=1"),
         ("y,a,a\n1,2,3\n", "several columns named 'a'"),
-        (CLEAN.encode("utf-16"), "UTF-16"),
-        (CLEAN.replace("x", "é").encode("cp1252"), "line 3: this is not UTF-8"),
-        ((MANY + "1,é,t\n").encode("cp1252"), "line 150004: this is not UTF-8"),
-        ('{"y": 1, "user": 2}\n', "looks like JSON"),
+        (CLEAN.encode("utf-16-le"), "data.encoding=utf-16-le"),
+        (MANY.encode() + "1,é,t\n".encode("cp1252"), "line 150004: this is not UTF-8"),
+        ('[{"y": 1, "user": 2}]\n', "one JSON array"),
+        ('{"y": 1}\n\n{"y": 0\n', "line 3: this is not a JSON object"),
         (b"PK\x03\x04\0\0", "is not text"),
         (b"PAR1 and no more", "damaged Parquet"),
         (gzip.compress(MANY.encode())[:-9], "damaged or incomplete gzip"),
+        (pa.compress(MANY.encode(), "zstd", asbytes=True)[:-9], "damaged or incomplete zstd"),
+        (",".join(["y", *(f"x{n}" for n in range(limits.COLUMNS))]) + "\n", "limit is 5,000"),
+        (CLEAN + "1,2," + "x" * (2 * limits.ROW_BYTES), "longer than the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 45 else "",
 )

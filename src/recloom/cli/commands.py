@@ -11,7 +11,12 @@ from typer import Argument, Option
 
 from recloom import __version__
 from recloom.errors import UserError
-from recloom.job.out_paths import check_run_folder, check_scores_file, first_free
+from recloom.job.out_paths import (
+    check_bundle_folder,
+    check_run_folder,
+    check_scores_file,
+    first_free,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -20,10 +25,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_FILES = "CSV, TSV (either may be gzipped) or Parquet files."
+_FILES = "CSV, TSV, JSON Lines or Parquet: files, folders or patterns."
+_MODELS = "dcn (the default), lr, deepfm, dlrm, din, shared-bottom, mmoe, ple, or module:Class."
 TrainingFiles = Annotated[list[str] | None, Argument(metavar="DATA...", help=_FILES)]
 Files = Annotated[list[Path], Argument(metavar="DATA...", help=_FILES)]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="The --out folder of `recloom train`.")]
+Model = Annotated[Path, Argument(metavar="RUN", help="A run folder, or a bundle from `export`.")]
 Workload = Annotated[
     Path, Argument(metavar="WORKLOAD", help="A workload, FBGEMM's TBEDataConfig JSON, or a RUN.")
 ]
@@ -113,7 +120,7 @@ def train(
     config: ConfigFile = None,
     assignments: Assignments = None,
     valid: ValidationFiles = None,
-    model: Annotated[str | None, Option(metavar="NAME", help="dcn (the default) or dlrm.")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help=_MODELS)] = None,
     epochs: Annotated[int | None, Option(metavar="N", help="The most epochs to run.")] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="Rows per step.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Decides all that is random.")] = None,
@@ -166,7 +173,7 @@ def train(
 
 @app.command()
 def evaluate(
-    run: RunFolder,
+    run: Model,
     data: Files,
     as_json: Annotated[bool, Option("--json", help="Print one flat JSON object.")] = False,
     assignments: ReadingOptions = None,
@@ -175,22 +182,22 @@ def evaluate(
     from recloom.cli import output
 
     with output.working("Scoring"):
-        from recloom.job import run_folder, scoring
+        from recloom.job import saved, scoring
 
-        saved = run_folder.load_run(run, assignments or ())
-        scorer = scoring.Scorer(saved)
+        model = saved.load_model(run, assignments or ())
+        scorer = scoring.FileScorer(model)
         results = scorer.evaluate(data)
-    output.show_unfamiliar(scorer.unfamiliar())
+    output.show_scored(scorer, rates=False)
     if as_json:  # JSON has no NaN
         print(json.dumps({key: None if math.isnan(x) else x for key, x in results.items()}))
     else:
         print(f"{results['rows']:,} rows:")
-        output.show_metrics(saved.config.data.labels, results)
+        output.show_metrics(model.config, results)
 
 
 @app.command()
 def predict(
-    run: RunFolder,
+    run: Model,
     data: Files,
     out: Annotated[Path, Option(metavar="FILE", help="The .csv or .parquet file to write.")],
     keep: Annotated[
@@ -204,12 +211,36 @@ def predict(
 
     check_scores_file(out, data, overwrite)
     with output.working("Scoring"):
-        from recloom.job import run_folder, scoring
+        from recloom.job import saved, scoring
 
-        scorer = scoring.Scorer(run_folder.load_run(run, assignments or ()))
+        scorer = scoring.FileScorer(saved.load_model(run, assignments or ()))
         rows = scorer.predict(data, out, keep or [])
-    output.show_unfamiliar(scorer.unfamiliar())
+    output.show_scored(scorer, rates=True)
     output.note(f"Wrote {rows:,} rows to {out}.")
+
+
+@app.command()
+def export(
+    run: RunFolder,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to create.")],
+    quantize: Annotated[
+        str | None, Option(metavar="TYPE", help="Store the tables as int8 or int4.")
+    ] = None,
+    onnx: Annotated[bool, Option("--onnx", help="Also write the model as an ONNX graph.")] = False,
+) -> None:
+    """Write a bundle to ship: the model and its preprocessing, checked against the run."""
+    from recloom.cli import output
+
+    bits = {None: None, "int8": 8, "int4": 4}
+    if quantize not in bits:
+        raise UserError(f"--quantize takes int8 or int4, got {quantize!r}.")
+    check_bundle_folder(out)
+    with output.working("Exporting"):
+        from recloom.job import bundle
+
+        result = bundle.export(run, out, bits[quantize], onnx)
+    output.show_export(result)
+    output.note(f"Wrote {out}.")
 
 
 @app.command()

@@ -1,18 +1,21 @@
 """What the commands print: results to standard output, all else to standard error."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
 
+from recloom._units import bytes_text
 from recloom.job.run_files import METRIC_TITLES
 
 if TYPE_CHECKING:
-    from recloom.data.preparation import Prepared
+    from recloom.job.bundle import Exported
+    from recloom.job.config import Config
     from recloom.job.inputs import Inputs
+    from recloom.job.scoring import FileScorer
 
 
 def console(*, stderr: bool) -> Console:
@@ -52,46 +55,56 @@ def working(text: str, *, shown: bool = True) -> Iterator[Callable[[], None]]:
 
 def show_columns(inputs: "Inputs") -> None:
     table = Table("Column", "Role", "Why", box=None, pad_edge=False)
-    for label in inputs.config.data.labels:
-        table.add_row(printable(label), "label", "")
-    for name, guess in inputs.guesses.items():
-        table.add_row(printable(name), guess.column.role, guess.reason)
+    config = inputs.config
+    for name in config.labels:
+        table.add_row(printable(name), "label", printable(inputs.reasons[name]))
+    if config.data.weight:
+        table.add_row(printable(config.data.weight), "weight", "")
+    for name, column in config.columns.items():
+        table.add_row(printable(name), column.role, printable(inputs.reasons[name]))
     console(stderr=True).print(table)
-    note("To change a role: --set columns.NAME=id (or number, list, ignored)\n")
+    note("To change a role: --set columns.NAME=id (or number, time, list, ignored)\n")
 
 
-def show_data(data: "Prepared", stop_spinner: Callable[[], None]) -> None:
-    stop_spinner()
-    tables = data.encoder.table_rows
-    note(
-        f"{len(data.train):,} training and {len(data.valid):,} validation rows; "
-        f"{sum(tables.values()):,} embedding rows in {len(tables)} tables."
-    )
-    if data.unlabelled:
-        note(f"Left out {data.unlabelled:,} rows that have no label.")
+def show_scored(scorer: "FileScorer", rates: bool) -> None:
+    from recloom.job.notes import skipped_note
 
-
-def show_unfamiliar(shares: Mapping[str, float]) -> None:
-    for name, share in shares.items():
+    if scorer.skipped.rows:
+        note(skipped_note(scorer.skipped))
+    if rates and (unseen := scorer.unseen()):
+        shares = (f"{printable(name)} {share:.1%}" for name, share in unseen.items())
+        note(f"Unseen ids: {', '.join(shares)}.")
+    for name, share in scorer.unfamiliar().items():
         note(
             f"Warning: {share:.0%} of the ids in column {name!r} are unknown to the model. "
             "Check that they are written as they were in training."
         )
 
 
-def show_metrics(labels: Sequence[str], metrics: Mapping[str, float]) -> None:
+def show_metrics(config: "Config", metrics: Mapping[str, float]) -> None:
     """A row for each label. Further metrics go below, where any number of them fits."""
-    table = Table("Label", box=None, pad_edge=False)
-    for title in METRIC_TITLES.values():
-        table.add_column(title, justify="right")
-    rest = {key: value for key, value in metrics.items() if key not in ("rows", "loss")}
-    for label in labels:
-        values = (rest.pop(f"{label}/{metric}") for metric in METRIC_TITLES)
-        table.add_row(printable(label), *map(_number, values))
     terminal = console(stderr=False)
-    terminal.print(table)
+    rest = {key: value for key, value in metrics.items() if key not in ("rows", "loss")}
+    for kind, titles in METRIC_TITLES.items():
+        table = figures("Label", *titles.values())
+        for name in config.data.labels:
+            if config.labels[name].kind == kind:
+                table.add_row(printable(name), *(_number(rest.pop(f"{name}/{x}")) for x in titles))
+        if table.rows:
+            terminal.print(table)
     for key, value in rest.items():
         terminal.print(f"{printable(key)}: {_number(value)}", soft_wrap=True)
+
+
+def show_export(result: "Exported") -> None:
+    print(f"On {result.rows:,} validation rows, scores differ by at most {result.difference:.2g}.")
+    table = figures("", "Run", "Bundle")
+    for name, values in result.metrics.items():
+        table.add_row(printable(name), *map(_number, values))
+    table.add_row("weights", bytes_text(result.run_bytes), bytes_text(result.bundle_bytes))
+    console(stderr=False).print(table)
+    if result.onnx_difference is not None:
+        print(f"onnxruntime differs from the bundle by at most {result.onnx_difference:.2g}.")
 
 
 def _number(value: float) -> str:

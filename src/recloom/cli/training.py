@@ -18,7 +18,6 @@ from recloom.job.inputs import Inputs, open_inputs
 from recloom.job.run_files import MANIFEST, REPORT
 
 if TYPE_CHECKING:
-    from recloom.data.preparation import Prepared
     from recloom.sharding import Plan
 
 
@@ -36,8 +35,12 @@ class _Frontend:
             output.show_columns(inputs)
         return inputs
 
-    def on_prepared(self, data: "Prepared") -> None:
-        output.show_data(data, self.stop_spinner)
+    def note(self, text: str) -> None:
+        self.stop_spinner()
+        output.note(text)
+
+    def warn(self, text: str) -> None:
+        self.note(f"Warning: {text}")
 
     def on_planned(self, plan: "Plan") -> None:
         described = plan.describe()
@@ -81,7 +84,7 @@ def run_training(config: Config, out: Path, resume: bool) -> None:
     if place.rank:
         return
     print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
-    output.show_metrics(config.data.labels, outcome.metrics)
+    output.show_metrics(outcome.config, outcome.metrics)
     print(f"The model is in {out}, with a report in {out / REPORT}.")
     print(f"Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
     if outcome.out_of_time:

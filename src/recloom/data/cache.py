@@ -1,6 +1,7 @@
 """Encoded rows on disk, written once and then mapped into memory by any number of processes."""
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -18,37 +19,36 @@ class CacheWriter:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         self._folder = folder
-        self._arrays: dict[str, tuple[str, list[int]]] = {}  # each one's dtype and shape
-
-    def _append(self, name: str, array: NDArray[Any]) -> int:
-        """Returns how many rows it had before."""
-        _, shape = self._arrays.setdefault(name, (array.dtype.str, [0, *array.shape[1:]]))
-        with (self._folder / name).open("ab") as file:
-            file.write(array.tobytes())
-        shape[0] += len(array)
-        return shape[0] - len(array)
+        self._arrays: dict[str, dict[str, Any]] = {}  # each one's dtype, shape and checksum
+        self.rows = 0
 
     def append(self, rows: Rows) -> None:
-        first = not self._arrays
-        for name in ("dense", "ids", "labels"):
-            self._append(name, getattr(rows, name))
-        for number, (ids, offsets) in enumerate(rows.lists):
-            before = self._append(f"list{number}", ids)
-            self._append(f"offsets{number}", offsets if first else offsets[1:] + before)
+        arrays = rows.arrays()
+        if self._arrays:
+            for number in range(len(rows.lists)):
+                before = self._arrays[f"list{number}"]["shape"][0]
+                arrays[f"offsets{number}"] = arrays[f"offsets{number}"][1:] + before
+        for name, array in arrays.items():
+            empty = {"dtype": array.dtype.str, "shape": [0, *array.shape[1:]], "crc": 0}
+            entry, content = self._arrays.setdefault(name, empty), array.ravel().data
+            with (self._folder / name).open("ab") as file:
+                file.write(content)
+            entry["shape"][0] += len(array)
+            entry["crc"] = zlib.crc32(content, entry["crc"])
+        self.rows += len(rows)
 
-    def finish(self) -> Rows:
+    def finish(self) -> None:
         (self._folder / _INDEX).write_text(json.dumps(self._arrays))
-        return open_cache(self._folder)
 
 
-def open_cache(folder: Path) -> Rows:
-    def mapped(name: str, dtype: str, shape: list[int]) -> NDArray[Any]:
+def open_cache(folder: Path, *, check: bool = False) -> Rows:
+    def mapped(name: str, dtype: str, shape: list[int], crc: int) -> NDArray[Any]:
         if 0 in shape:  # an empty file cannot be mapped
             return np.empty(shape, dtype)
-        return np.asarray(np.memmap(folder / name, dtype, "r", shape=tuple(shape)))
+        array = np.asarray(np.memmap(folder / name, dtype, "r", shape=tuple(shape)))
+        if check and zlib.crc32(array.ravel().data) != crc:
+            raise ValueError(f"{folder / name} is damaged")
+        return array
 
     index = json.loads((folder / _INDEX).read_bytes())
-    arrays = {name: mapped(name, *entry) for name, entry in index.items()}
-    count = sum(name.startswith("list") for name in arrays)
-    lists = [(arrays[f"list{n}"], arrays[f"offsets{n}"]) for n in range(count)]
-    return Rows(arrays["dense"], arrays["ids"], lists, arrays["labels"])
+    return Rows.from_arrays({name: mapped(name, **entry) for name, entry in index.items()})

@@ -1,155 +1,186 @@
 """Turning a file's cells into a model's inputs, the same way in training and afterwards."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from recloom._files import atomic, write_text
-from recloom.data.cells import Chunk
-from recloom.data.rows import Rows
+from recloom.data.cells.columns import amounts_of, ids_of
+from recloom.data.chunk import Chunk
+from recloom.data.hashing import Buckets
+from recloom.data.quantiles import Floats, Quantiles, binned
+from recloom.data.rows import Integers, Rows, Targets
 from recloom.data.settings import Column, DataSettings
+from recloom.data.threads import each
 from recloom.data.vocabulary import Vocabulary
 
-_QUANTILES, _VOCABULARIES = "quantiles.json", "vocabularies.parquet"
+_DESCRIPTION, _VOCABULARIES = "encoder.json", "vocabularies.parquet"
+_CYCLES = {"hour": (3600, 0, 24), "weekday": (86400, 3, 7)}  # seconds, first value, values
+
+Kind = Literal["id", "list", "bins", "fine_bins", "hour", "weekday"]
 
 
-@dataclass(frozen=True)
-class Quantiles:
-    """A number's rank among the training rows, which no outlier or choice of unit disturbs."""
+class Feature(NamedTuple):
+    """One sparse input of a model."""
 
-    values: NDArray[np.float64]
-    ranks: NDArray[np.float64]  # of those values, from 0 to 1
-    edges: NDArray[np.float64]  # between bins
-
-    @classmethod
-    def fit(cls, sample: NDArray[np.float64], bins: int) -> "Quantiles":
-        ordered = np.sort(sample[np.isfinite(sample)])
-        if not len(ordered):
-            ordered = np.zeros(1)
-
-        def rank(values: NDArray[np.float64]) -> NDArray[np.float64]:
-            below, through = ordered.searchsorted(values), ordered.searchsorted(values, "right")
-            return (below + through) / (2 * len(ordered))
-
-        distinct, counts = np.unique(ordered, return_counts=True)
-        # An edge on a value would let float32's rounding move that value to the next bin.
-        middles = distinct[:-1] / 2 + distinct[1:] / 2
-        if len(distinct) <= max(bins, 1):
-            return cls(distinct, rank(distinct), middles)
-        # A value that fills many bins, as 0 often does, keeps one; the rest go to the others.
-        values = np.unique(ordered[np.linspace(0, len(ordered) - 1, 257).astype(int)])
-        mass = np.minimum(counts, len(ordered) / max(bins, 1)).cumsum()
-        cuts = mass.searchsorted(np.linspace(0, mass[-1], bins + 1)[1:-1])
-        return cls(values, rank(values), np.unique(middles[cuts.clip(max=len(middles) - 1)]))
-
-    def scaled(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
-        """Between -1 and 1; a missing number is 0."""
-        ranks = np.interp(numbers, self.values, self.ranks)
-        return np.where(np.isnan(numbers), 0, 2 * ranks - 1)
-
-    def binned(self, numbers: NDArray[np.float64]) -> NDArray[np.int64]:
-        """Counted from 1; a missing number is 0."""
-        return np.where(np.isnan(numbers), 0, self.edges.searchsorted(numbers) + 1)
+    column: str
+    kind: Kind
+    table: str  # named after the feature that owns it
 
 
 class Shape(NamedTuple):
     """What a model and a loader need to know of an encoder."""
 
+    features: dict[str, str]  # each one's table, in a batch's order
     table_rows: dict[str, int]
-    lists: list[str]
+    lists: list[str]  # the last of the features
     numbers: int
     offset_dtype: str
+    scales: list[list[float]]  # each label's center and spread
 
 
 class Encoder:
-    """All that was learnt from the training rows about how to read the columns."""
+    """All that was learnt from the training rows about how to read the columns.
 
-    FILES = (_QUANTILES, _VOCABULARIES)
+    A label's score is `center + spread * output`, through a sigmoid if it is binary. An untrained
+    model so starts at the average, which spares a rare label its first epochs.
+    """
+
+    FILES = (_DESCRIPTION, _VOCABULARIES)
 
     def __init__(
         self,
         settings: DataSettings,
-        columns: dict[str, Column],
-        vocabularies: dict[str, Vocabulary],
+        columns: Mapping[str, Column],
+        tables: dict[str, Vocabulary | Buckets],
         quantiles: dict[str, Quantiles],
+        scales: list[list[float]],
     ) -> None:
-        self.settings = settings
+        self.settings, self.tables, self.quantiles, self.scales = (
+            settings,
+            tables,
+            quantiles,
+            scales,
+        )
         self.columns = {name: c for name, c in columns.items() if c.role != "ignored"}
-        self.vocabularies, self.quantiles = vocabularies, quantiles
-        self.numbers = self._with_roles("number")
-        self.singles = self._with_roles("id", "number") if settings.bins else self._with_roles("id")
-        self.lists = self._with_roles("list")
+        self.numbers = [name for name, c in self.columns.items() if c.role in ("number", "time")]
+        self.features: dict[str, Feature] = {}
+        for name in sorted(self.columns, key=lambda name: self.columns[name].role == "list"):
+            for place, kind in enumerate(self._kinds(name)):
+                key = f"{name} {kind}" if place else name
+                while place and (key in self.columns or key in self.features):
+                    key += "_"
+                table = self.columns[name].table if kind in ("id", "list") else ""
+                self.features[key] = Feature(name, kind, table or key)
+        self._lists = [key for key, feature in self.features.items() if feature.kind == "list"]
+        self._places: dict[str, list[tuple[int, Feature]]] = {name: [] for name in self.columns}
+        for place, feature in enumerate(self.features.values()):
+            self._places[feature.column].append((place, feature))
+        self.shape = Shape(
+            {key: feature.table for key, feature in self.features.items()},
+            {feature.table: self._rows(feature) for feature in self.features.values()},
+            self._lists,
+            len(self.numbers),
+            settings.offset_dtype,
+            scales,
+        )
 
-    def _with_roles(self, *roles: str) -> list[str]:
-        return [name for name, column in self.columns.items() if column.role in roles]
+    def _kinds(self, name: str) -> list[Kind]:
+        if (role := self.columns[name].role) in ("id", "list"):
+            return ["id"] if role == "id" else ["list"]
+        kinds: list[Kind] = ["bins", "fine_bins"] if self.settings.bins else []
+        kinds = kinds if len(self.quantiles[name].fine_edges) else kinds[:1]
+        return [*kinds, "hour", "weekday"] if role == "time" else kinds
 
-    @property
-    def table_rows(self) -> dict[str, int]:
-        """The size of each sparse feature's table, in the order of a batch's features."""
-        return {
-            name: len(self.vocabularies[name]) + 1
-            if name in self.vocabularies
-            else len(self.quantiles[name].edges) + 2
-            for name in self.singles + self.lists
-        }
+    def _edges(self, feature: Feature) -> Floats:
+        quantiles = self.quantiles[feature.column]
+        return quantiles.edges if feature.kind == "bins" else quantiles.fine_edges
 
-    @property
-    def shape(self) -> Shape:
-        return Shape(self.table_rows, self.lists, len(self.numbers), self.settings.offset_dtype)
+    def _rows(self, feature: Feature) -> int:
+        if feature.kind in ("id", "list"):
+            return self.tables[feature.table].rows
+        if feature.kind in _CYCLES:
+            return _CYCLES[feature.kind][2] + 1
+        return len(self._edges(feature)) + 2
 
-    def encode(self, chunk: Chunk, labels: Sequence[str]) -> Rows:
-        index_type = np.dtype(self.settings.index_dtype)
-        numbers = {name: chunk.numbers(name, self.columns[name]) for name in self.numbers}
-        dense = np.empty((len(chunk), len(numbers)), np.float32)
-        for place, (name, values) in enumerate(numbers.items()):
-            dense[:, place] = self.quantiles[name].scaled(values)
-        ids = np.empty((len(chunk), len(self.singles)), index_type)
-        for place, name in enumerate(self.singles):
-            if name in numbers:
-                ids[:, place] = self.quantiles[name].binned(numbers[name])
+    def _from_amounts(self, feature: Feature, amounts: Floats) -> Integers:
+        if feature.kind not in _CYCLES:
+            return binned(self._edges(feature), amounts)
+        seconds, first, values = _CYCLES[feature.kind]
+        return np.nan_to_num((amounts // seconds + first) % values + 1).astype(np.int64)
+
+    def encode(self, chunk: Chunk, targets: Targets | None = None) -> Rows:
+        count, index_type = len(chunk), np.dtype(self.settings.index_dtype)
+        # Filled by column, so that threads write far apart.
+        dense = np.empty((len(self.numbers), count), np.float32)
+        ids = np.empty((len(self.features) - len(self._lists), count), index_type)
+        ranks, lists = dict(zip(self.numbers, dense, strict=True)), {}
+
+        def encode_column(name: str) -> None:
+            if name in ranks:
+                amounts = amounts_of(chunk, name, self.columns[name])
+                ranks[name][:] = self.quantiles[name].scaled(amounts)
+                for place, feature in self._places[name]:
+                    ids[place] = self._from_amounts(feature, amounts)
+                return
+            [(place, feature)] = self._places[name]
+            text, lengths = ids_of(chunk, name, self.columns[name])
+            numbered = self.tables[feature.table].look_up(text)
+            if lengths is None:
+                ids[place] = numbered
             else:
-                ids[:, place] = self.vocabularies[name].look_up(chunk.ids(name))
-        lists = []
-        for name in self.lists:
-            items, lengths = chunk.lists(name, self.columns[name].separator)
-            numbered = self.vocabularies[name].look_up(items).astype(index_type)
-            lists.append((numbered, np.append(0, lengths.cumsum())))
-        return Rows(dense, ids, lists, chunk.labels(labels))
+                lists[name] = numbered.astype(index_type), np.append(0, lengths.cumsum())
+
+        each(encode_column, list(self.columns), count)
+        targets = targets or Targets.none(count)
+        return Rows(dense.T.copy(), ids.T.copy(), [lists[name] for name in self._lists], *targets)
 
     def save(self, folder: Path) -> None:
-        """What the config does not already hold."""
-        numbers = {
-            name: {field: array.tolist() for field, array in vars(quantiles).items()}
-            for name, quantiles in self.quantiles.items()
+        """docs/shipping.md describes these files, for those who encode rows themselves."""
+        description = {
+            "numbers": {
+                name: {field: array.tolist() for field, array in vars(self.quantiles[name]).items()}
+                for name in self.numbers
+            },
+            "features": {key: feature._asdict() for key, feature in self.features.items()},
+            "buckets": {n: t.rows for n, t in self.tables.items() if isinstance(t, Buckets)},
+            "scales": self.scales,
         }
-        write_text(folder / _QUANTILES, json.dumps(numbers))
-        schema = pa.schema({"column": pa.string(), "ids": pa.large_list(pa.large_string())})
+        write_text(folder / _DESCRIPTION, json.dumps(description))
+        schema = pa.schema({"table": pa.string(), "ids": pa.large_list(pa.large_string())})
         with (
             atomic(folder / _VOCABULARIES) as path,
-            pq.ParquetWriter(path, schema, write_page_checksum=True) as writer,
+            path.open("wb") as file,
+            pq.ParquetWriter(
+                file, schema, write_page_checksum=True, use_dictionary=False
+            ) as writer,
         ):
-            for name, vocabulary in self.vocabularies.items():
-                ids = pa.LargeListArray.from_arrays([0, len(vocabulary)], vocabulary.ids)
-                writer.write_table(pa.table([[name], ids], schema=schema))
+            for name, table in self.tables.items():
+                if isinstance(table, Vocabulary):
+                    ids = pa.LargeListArray.from_arrays([0, len(table)], table.ids)
+                    writer.write_table(pa.table([[name], ids], schema=schema))
 
     @classmethod
-    def load(cls, folder: Path, settings: DataSettings, columns: dict[str, Column]) -> "Encoder":
-        numbers = json.loads((folder / _QUANTILES).read_text(encoding="utf-8"))
+    def load(cls, folder: Path, settings: DataSettings, columns: Mapping[str, Column]) -> "Encoder":
+        saved: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_bytes())
         quantiles = {
             name: Quantiles(**{field: np.array(values, float) for field, values in entry.items()})
-            for name, entry in numbers.items()
+            for name, entry in saved["numbers"].items()
         }
-        with pq.ParquetFile(folder / _VOCABULARIES, page_checksum_verification=True) as file:
-            table = file.read()
-        vocabularies = {
+        with (folder / _VOCABULARIES).open("rb") as file:
+            stored = pq.ParquetFile(file, page_checksum_verification=True).read()
+        tables: dict[str, Vocabulary | Buckets] = {
             name.as_py(): Vocabulary(ids.values)
-            for name, ids in zip(table["column"], table["ids"], strict=True)
+            for name, ids in zip(stored["table"], stored["ids"], strict=True)
         }
-        return cls(settings, columns, vocabularies, quantiles)
+        tables |= {name: Buckets(rows) for name, rows in saved["buckets"].items()}
+        encoder = cls(settings, columns, tables, quantiles, saved["scales"])
+        described = [(key, Feature(**entry)) for key, entry in saved["features"].items()]
+        if list(encoder.features.items()) != described or encoder.numbers != list(quantiles):
+            raise ValueError(f"the config's columns are not those of {_DESCRIPTION}")
+        return encoder

@@ -27,7 +27,7 @@ class Loader:
         share: Callable[[int], slice] = slice,
     ) -> None:
         self._rows, self._batch_size, self._seed, self._share = rows, batch_size, seed, share
-        self._keys, self._offset_dtype = tuple(shape.table_rows), shape.offset_dtype
+        self._keys, self._offset_dtype = tuple(shape.features), shape.offset_dtype
         self._passes = self._given = self._resume_at = 0
 
     def __len__(self) -> int:

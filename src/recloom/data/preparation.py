@@ -1,27 +1,28 @@
 """The two passes that prepare files for training: learning the encoder, then encoding."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
-from recloom.data.cache import CacheWriter
-from recloom.data.cells import Chunk
-from recloom.data.encoder import Encoder, Quantiles
-from recloom.data.rows import Rows
-from recloom.data.sampling import Reservoir, held_out
-from recloom.data.settings import Column, DataSettings
+from recloom.data.cache import CacheWriter, open_cache
+from recloom.data.cells.columns import amounts_of, ids_of
+from recloom.data.chunk import Chunk, Mask, Skipped
+from recloom.data.encoder import Encoder
+from recloom.data.learning import Learner
+from recloom.data.rows import Rows, Targets
+from recloom.data.settings import Column, DataSettings, Label
 from recloom.data.source import Source
-from recloom.data.vocabulary import Vocabulary
+from recloom.data.splitting import Split, choose_split
+from recloom.data.targets import labelled, target_columns
+from recloom.data.threads import ahead
 from recloom.errors import UserError
 
 TRAIN, VALID = "train", "valid"  # the folders of a cache
-_QUANTILE_SAMPLE = 200_000
-
-Mask = NDArray[np.bool_]
+_LEFT_OUT = "left_out.json"
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Prepared:
     train: Rows
     valid: Rows
     unlabelled: int  # rows left out because every label is missing
+    skipped: Skipped
 
 
 @dataclass(frozen=True)
@@ -39,75 +41,83 @@ class Dataset:
     train: Sequence[Source]
     valid: Sequence[Source]
     settings: DataSettings
-    columns: dict[str, Column]
-    seed: int
-
-    def prepare(self, encoder: Encoder, cache: Path) -> Prepared:
-        writers = CacheWriter(cache / TRAIN), CacheWriter(cache / VALID)
-        total = 0
-        for chunk, *masks in self._chunks([*self.train, *self.valid]):
-            rows = encoder.encode(chunk, self.settings.labels)
-            total += len(rows)
-            for writer, mask in zip(writers, masks, strict=True):
-                writer.append(rows.take(np.flatnonzero(mask)))
-        train, valid = (writer.finish() for writer in writers)
-        if not len(valid):
-            raise UserError(
-                f"No labelled row is left for validation, out of {total}. Give more rows, raise "
-                "data.valid_fraction, or pass --valid."
-            )
-        return Prepared(encoder, train, valid, total - len(train) - len(valid))
-
-    def _chunks(self, sources: Sequence[Source]) -> Iterator[tuple[Chunk, Mask, Mask]]:
-        """Each chunk, with its training rows and its validation rows."""
-        names = [name for name, column in self.columns.items() if column.role != "ignored"]
-        seen = 0
-        for source in sources:
-            for chunk in source.chunks(names + self.settings.labels):
-                labelled = ~np.isnan(chunk.labels(self.settings.labels)).all(1)
-                if self.valid:
-                    held = np.full(len(chunk), source in self.valid)
-                else:
-                    # Only labelled rows are numbered, so blank ones cannot change the split.
-                    count, held = int(labelled.sum()), np.zeros(len(chunk), np.bool_)
-                    held[labelled] = held_out(seen, count, self.settings.valid_fraction, self.seed)
-                    seen += count
-                yield chunk, labelled & ~held, labelled & held
+    columns: Mapping[str, Column]
+    labels: Mapping[str, Label]
 
     def fit(self, earlier: Encoder | None = None) -> Encoder:
-        """An `earlier` encoder keeps its quantiles and its ids' numbers, and gains the new ids."""
-        roles = {name: column.role for name, column in self.columns.items()}
-        counters = {name: Vocabulary() for name in roles if roles[name] in ("id", "list")}
-        samples = {name: np.empty(0) for name in roles if roles[name] == "number"}
-        reservoir = Reservoir(_QUANTILE_SAMPLE)
-        classes = np.zeros((2, len(self.settings.labels)), np.int64)
-        for chunk, training, _ in self._chunks(self.train):
-            labels = chunk.labels(self.settings.labels)[training]
-            classes += [(labels == value).sum(0) for value in (0, 1)]
-            for name, counter in counters.items():
-                if roles[name] == "id":
-                    counter.count(chunk.ids(name).filter(training))
+        learner = Learner(self.settings, self.columns, self.labels, earlier)
+        for chunk, targets, held, _ in self._divided(self.train, self._skipped()):
+            learner.add(chunk, targets, ~held)
+        return learner.finish()
+
+    def write(self, encoder: Encoder, cache: Path) -> None:
+        """Fill a new folder, for `open`."""
+        train, valid = CacheWriter(cache / TRAIN), CacheWriter(cache / VALID)
+        skipped, unlabelled = self._skipped(), 0
+        for chunk, targets, held, blank in self._divided([*self.train, *self.valid], skipped):
+            unlabelled += blank
+            if len(chunk):
+                rows = encoder.encode(chunk, targets)
+                train.append(rows.take(np.flatnonzero(~held)))
+                valid.append(rows.take(np.flatnonzero(held)))
+        if not valid.rows:
+            raise UserError(
+                f"No labelled row is left for validation, out of {train.rows + unlabelled}. Give "
+                "more rows, raise data.valid_fraction, or pass --valid."
+            )
+        train.finish()
+        valid.finish()
+        encoder.save(cache)
+        (cache / _LEFT_OUT).write_text(json.dumps([unlabelled, skipped.rows, skipped.first]))
+
+    def open(self, cache: Path, encoder: Encoder | None = None) -> Prepared:
+        """With no `encoder`, the cache is an old one: it is checked, and gives its own."""
+        unlabelled, *skipped = json.loads((cache / _LEFT_OUT).read_bytes())
+        train, valid = (open_cache(cache / part, check=encoder is None) for part in (TRAIN, VALID))
+        encoder = encoder or Encoder.load(cache, self.settings, self.columns)
+        return Prepared(encoder, train, valid, unlabelled, Skipped(True, *skipped))
+
+    def _skipped(self) -> Skipped:
+        return Skipped(self.settings.bad_rows == "skip")
+
+    @cached_property
+    def _split(self) -> Split:
+        def chunks() -> Iterator[Chunk]:
+            return (part[0] for part in self._read(self.train, self._skipped()) if len(part[0]))
+
+        return choose_split(self.settings, self.columns, chunks)
+
+    def _divided(
+        self, sources: Sequence[Source], skipped: Skipped
+    ) -> Iterator[tuple[Chunk, Targets, Mask, int]]:
+        """Labelled rows, their targets, which are held out, and how many others had no label."""
+        seen = 0  # only labelled rows are numbered, so blank ones cannot change the split
+        for source in sources:
+            for chunk, targets, blank in self._read([source], skipped):
+                if self.valid or not len(chunk):
+                    held = np.full(len(chunk), source in self.valid)
                 else:
-                    ids, lengths = chunk.lists(name, self.columns[name].separator)
-                    counter.count(ids.filter(training.repeat(lengths)))
-            stay, join = reservoir.offer(len(labels))
-            for name, sample in samples.items():
-                numbers = chunk.numbers(name, self.columns[name])[training]
-                samples[name] = np.concatenate([sample[stay], numbers[join]])
-        for label, (negatives, positives) in zip(self.settings.labels, classes.T, strict=True):
-            if not (negatives and positives):
-                raise UserError(
-                    f"Label {label!r} has {positives} positive and {negatives} negative training "
-                    "rows. A model needs some of each: check the column, or give more rows."
-                )
-        vocabularies = {
-            name: ids.frequent(self.settings.min_count) for name, ids in counters.items()
-        }
-        if earlier is None:
-            quantiles = {name: Quantiles.fit(x, self.settings.bins) for name, x in samples.items()}
-            return Encoder(self.settings, self.columns, vocabularies, quantiles)
-        extended = {
-            name: Vocabulary(pa.concat_arrays([earlier.vocabularies[name].ids, new.ids]))
-            for name, new in vocabularies.items()
-        }
-        return Encoder(self.settings, self.columns, extended, earlier.quantiles)
+                    held = self._split(chunk, seen)
+                seen += len(chunk)
+                yield chunk, targets, held, blank
+
+    def _read(
+        self, sources: Sequence[Source], skipped: Skipped
+    ) -> Iterator[tuple[Chunk, Targets, int]]:
+        used = {name: column for name, column in self.columns.items() if column.role != "ignored"}
+        split_by = [self.settings.split_by] if self.settings.split_by else []
+        names = list(dict.fromkeys([*used, *target_columns(self.settings), *split_by]))
+
+        def read_all(chunk: Chunk) -> None:
+            for name, column in used.items():
+                (ids_of if column.role in ("id", "list") else amounts_of)(chunk, name, column)
+
+        def parts() -> Iterator[tuple[Chunk, Targets, int]]:
+            for source in sources:
+                for whole in source.chunks(names, skipped):
+                    whole = skipped.sound(whole, read_all)
+                    whole = skipped.sound(whole, lambda c: labelled(c, self.settings, self.labels))
+                    chunk, targets = labelled(whole, self.settings, self.labels)
+                    yield chunk, targets, len(whole) - len(chunk)
+
+        return ahead(parts())

@@ -1,6 +1,6 @@
 """Encoded rows, and the batches made from them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +13,28 @@ from recloom.errors import UserError
 
 Integers = NDArray[np.signedinteger[Any]]
 
+_RECTANGLES = ("dense", "ids", "labels", "weights", "groups")
+
 
 class Batch(NamedTuple):
     dense: torch.Tensor  # [rows, numbers]
     sparse: SparseBatch
     labels: torch.Tensor  # [rows, tasks]; NaN where missing
+    weights: torch.Tensor | None
+    groups: torch.Tensor | None
+
+
+class Targets(NamedTuple):
+    """Each is `[rows, columns]`, with no columns if the job has none."""
+
+    labels: NDArray[np.float32]
+    weights: NDArray[np.float32]
+    groups: NDArray[np.int64]
+
+    @classmethod
+    def none(cls, rows: int) -> "Targets":
+        nothing = np.empty((rows, 0), np.float32)
+        return cls(nothing, nothing, np.empty((rows, 0), np.int64))
 
 
 @dataclass(frozen=True)
@@ -28,9 +45,23 @@ class Rows:
     ids: Integers  # [rows, features with one id]
     lists: list[tuple[Integers, Integers]]  # each list feature's ids, and its rows + 1 offsets
     labels: NDArray[np.float32]
+    weights: NDArray[np.float32]
+    groups: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.dense)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        arrays = {name: getattr(self, name) for name in _RECTANGLES}
+        for number, (ids, offsets) in enumerate(self.lists):
+            arrays |= {f"list{number}": ids, f"offsets{number}": offsets}
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Rows":
+        count = sum(name.startswith("list") for name in arrays)
+        lists = [(arrays[f"list{n}"], arrays[f"offsets{n}"]) for n in range(count)]
+        return cls(lists=lists, **{name: arrays[name] for name in _RECTANGLES})
 
     def take(self, rows: Integers) -> "Rows":
         lists = []
@@ -41,7 +72,7 @@ class Rows:
             positions = np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1])
             lists.append((ids[positions], taken))
         return Rows(
-            self.dense.take(rows, 0), self.ids.take(rows, 0), lists, self.labels.take(rows, 0)
+            lists=lists, **{name: getattr(self, name).take(rows, 0) for name in _RECTANGLES}
         )
 
     def batch(self, keys: Sequence[str], offset_dtype: str) -> Batch:
@@ -56,4 +87,8 @@ class Rows:
         sparse = SparseBatch(
             keys, torch.from_numpy(indices), torch.from_numpy(np.concatenate(parts))
         )
-        return Batch(torch.from_numpy(self.dense), sparse, torch.from_numpy(self.labels))
+        weights, groups = (
+            torch.from_numpy(x[:, 0]) if x.shape[1] else None for x in (self.weights, self.groups)
+        )
+        dense, labels = torch.from_numpy(self.dense), torch.from_numpy(self.labels)
+        return Batch(dense, sparse, labels, weights, groups)

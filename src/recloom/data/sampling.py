@@ -1,6 +1,9 @@
 """Choosing and ordering rows by their number alone, so that nothing grows with the data."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 Rows = NDArray[np.int64]
@@ -8,19 +11,19 @@ Rows = NDArray[np.int64]
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
-def held_out(first: int, count: int, fraction: float, seed: int) -> NDArray[np.bool_]:
+def held_out(first: int, count: int, fraction: float) -> NDArray[np.bool_]:
     """Which of these rows are for validation.
 
     Multiples of the golden ratio spread evenly over every stretch and every stride of a file, so
     even a short or sorted one gives up the right share of each part.
     """
-    shift = np.random.default_rng(seed).integers(2**64, dtype=np.uint64)
+    shift = np.random.default_rng(0).integers(2**64, dtype=np.uint64)
     points = np.arange(first, first + count, dtype=np.uint64) * _GOLDEN + shift
     return points < np.uint64(int(fraction * 2**64))
 
@@ -37,7 +40,7 @@ def shuffled(positions: Rows, count: int, seed: tuple[int, ...]) -> Rows:
     while len(pending):
         left, right = result[pending] >> half, result[pending] & mask
         for key in keys:
-            left, right = right, left ^ (_mix(right + key) & mask)
+            left, right = right, left ^ (mixed(right + key) & mask)
         result[pending] = (left << half) | right
         pending = pending[result[pending] >= count]
     return result.astype(np.int64)
@@ -48,14 +51,25 @@ class Reservoir:
 
     def __init__(self, size: int) -> None:
         self._size, self._seen = size, 0
-        self._ranks = np.empty(0, np.uint64)
+        self._ranks, self._worst = np.empty(0, np.uint64), np.uint64(2**64 - 1)
+        self._parts: list[Sequence[pa.Array]] = []
 
-    def offer(self, count: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-        """Which of the rows kept so far stay, and which of `count` new ones join them."""
-        numbers = np.arange(self._seen, self._seen + count, dtype=np.uint64)
-        ranks = np.concatenate([self._ranks, _mix(numbers + _GOLDEN)])
-        last = min(self._size, len(ranks)) - 1
-        keep = ranks <= np.partition(ranks, last)[last] if len(ranks) else np.zeros(0, np.bool_)
-        old = len(self._ranks)
-        self._ranks, self._seen = ranks[keep], self._seen + count
-        return keep[:old], keep[old:]
+    def offer(self, count: int) -> NDArray[np.bool_]:
+        """Which of so many new rows to `add`."""
+        ranks = mixed(np.arange(self._seen, self._seen + count, dtype=np.uint64) + _GOLDEN)
+        chosen = ranks <= self._worst
+        self._ranks, self._seen = np.append(self._ranks, ranks[chosen]), self._seen + count
+        return chosen
+
+    def add(self, columns: Sequence[pa.Array]) -> None:
+        self._parts.append(columns)
+        if len(self._ranks) > 2 * self._size:
+            self._parts = [self.columns()]
+
+    def columns(self) -> list[pa.Array]:
+        if len(self._ranks) > self._size:
+            self._worst = np.partition(self._ranks, self._size - 1)[self._size - 1]
+        kept = self._ranks <= self._worst
+        columns = [pa.concat_arrays(x).filter(kept) for x in zip(*self._parts, strict=True)]
+        self._ranks, self._parts = self._ranks[kept], [columns] if self._parts else []
+        return columns

@@ -55,6 +55,18 @@ def _find(
     return size
 
 
+def buffers_of(ids: pa.Array) -> tuple[Bytes, Integers]:
+    """The bytes and offsets of a `large_string` array without nulls."""
+    _, offset_buffer, data_buffer = ids.buffers()
+    data = np.frombuffer(data_buffer or b"", np.uint8)
+    offsets = np.zeros(1, np.int64)
+    if len(ids):
+        offsets = np.frombuffer(offset_buffer, np.int64, len(ids) + 1, 8 * ids.offset)
+    # Numba would compile again for each mix of writable and read-only buffers.
+    offsets.flags.writeable = data.flags.writeable = False
+    return data, offsets
+
+
 def _grown(array: NDArray[Any], size: int) -> NDArray[Any]:
     return (
         array if len(array) >= size else np.pad(array, (0, max(size, 2 * len(array)) - len(array)))
@@ -76,6 +88,10 @@ class Vocabulary:
         return self._size
 
     @property
+    def rows(self) -> int:
+        return self._size + 1
+
+    @property
     def ids(self) -> pa.Array:
         buffers = pa.py_buffer(self._starts), pa.py_buffer(self._text)
         return pa.LargeStringArray.from_buffers(self._size, *buffers)
@@ -83,27 +99,22 @@ class Vocabulary:
     def look_up(self, ids: pa.Array) -> Integers:
         return self._find(ids, insert=False)
 
-    def count(self, ids: pa.Array) -> None:
-        numbers = self._find(ids, insert=True)
+    def count(self, ids: pa.Array, counted: NDArray[np.bool_]) -> None:
+        numbers = self._find(ids.filter(counted), insert=True)
         self._counts = _grown(self._counts, self._size + 1)
         np.add.at(self._counts, numbers, 1)
 
-    def frequent(self, min_count: int) -> "Vocabulary":
+    def frequent(self, min_count: int) -> pa.Array:
         """The ids counted at least so often, commonest first, so that hot rows lie together."""
         counts = self._counts[1 : self._size + 1]
-        order = np.argsort(-counts, kind="stable")
-        return Vocabulary(self.ids.take(order[counts[order] >= min_count]))
+        kept = np.flatnonzero(counts >= min_count)
+        return self.ids.take(kept[np.argsort(-counts[kept], kind="stable")])
 
     def _find(self, ids: pa.Array, *, insert: bool) -> Integers:
-        """`ids` is a `large_string` array without nulls."""
         numbers = np.empty(len(ids), np.int64)
         if not len(ids):
             return numbers
-        _, offset_buffer, data_buffer = ids.buffers()
-        offsets = np.frombuffer(offset_buffer, np.int64, len(ids) + 1, 8 * ids.offset)
-        data = np.frombuffer(data_buffer or b"", np.uint8)
-        # Numba would compile again for each mix of writable and read-only buffers.
-        offsets.flags.writeable = data.flags.writeable = False
+        data, offsets = buffers_of(ids)
         if insert:
             self._make_room(len(ids), int(offsets[-1] - offsets[0]))
         self._size = _find(

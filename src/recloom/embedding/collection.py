@@ -1,6 +1,6 @@
 """Embedding tables addressed by feature name."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -109,6 +109,44 @@ class EmbeddingCollection(nn.Module):
             )
         output: torch.Tensor = self.operator(own.indices, own.offsets, own.weights)
         return output
+
+    def sequences(
+        self, batch: Any, features: Collection[str], length: int
+    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """As `forward`, but each of `features` keeps its ids apart, as `[bags, length, dim]`.
+
+        A bag's ids take the last places, and the first place pools all that do not fit. Empty
+        places are 0. The second dictionary says, as `[bags, length]`, which places are filled.
+        """
+        self._require_pooled("sequences()")
+        if length < 1 or not set(features) <= set(self.features):
+            raise ValueError(f"Give a length of at least 1, and features among {self.features}.")
+        if _inverse_indices(batch) is not None:
+            raise ValueError(
+                "sequences() does not take inverse_indices. Give each sample its bags."
+            )
+        own, parts, present, first = self._own_features(batch), [], {}, 0
+        count = len(self.features)
+        for name, bags in zip(
+            self.features, own.batch_sizes or [(len(own.offsets) - 1) // count] * count, strict=True
+        ):
+            starts, ends = (
+                own.offsets[first : first + bags],
+                own.offsets[first + 1 : first + bags + 1],
+            )
+            first += bags
+            if name in features:
+                back = torch.arange(length, -1, -1, dtype=ends.dtype, device=ends.device)
+                bounds = torch.maximum(ends[:, None] - back, starts[:, None])
+                bounds[:, 0] = starts
+                starts, present[name] = bounds[:, :-1].flatten(), bounds.diff() > 0
+            parts.append(starts)
+        offsets, sizes = torch.cat([*parts, own.offsets[-1:]]), [*map(len, parts)]
+        outputs = self.operator.per_feature(own.indices, offsets, own.weights, batch_sizes=sizes)
+        return {
+            name: output.unflatten(0, present[name].shape) if name in present else output
+            for name, output in zip(self.features, outputs, strict=True)
+        }, present
 
     def _require_pooled(self, what: str) -> None:
         if not self.operator._features.pooled:

@@ -1,7 +1,22 @@
 """From a config to a trained model in a run folder, and from that folder to scores.
 
-The command line is this package's only user. It imports the modules one by one, so that a mistake
-in a config is reported without waiting for PyTorch to load.
+Modules are imported one by one, so that the command reports a mistake in a config without waiting
+for PyTorch to load.
 """
 
-__all__: list[str] = []
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from recloom.job.fitting import fit
+    from recloom.job.scorer import Scorer
+
+__all__ = ["Scorer", "fit"]
+
+_HOMES = {"Scorer": "scorer", "fit": "fitting"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

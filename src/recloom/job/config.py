@@ -5,9 +5,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from recloom.data.settings import Column, DataSettings, Section
+from recloom.data.settings import Column, DataSettings, Label, Section
 
 CONFIG_VERSION = 1
+MODEL_TITLES = {
+    "dcn": "DCN-v2",
+    "lr": "Logistic regression",
+    "deepfm": "DeepFM",
+    "dlrm": "DLRM",
+    "din": "DIN",
+    "shared-bottom": "Shared bottom",
+    "mmoe": "MMoE",
+    "ple": "PLE",
+}
 
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(gt=0)]
@@ -17,8 +27,10 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ModelSettings(Section):
-    name: Literal["dcn", "dlrm"] = "dcn"
-    """dcn (DCN-v2) or dlrm."""
+    name: str = "dcn"
+    """dcn, lr, deepfm, dlrm, din, shared-bottom, mmoe, ple, or "module:Class"."""
+    args: dict[str, Any] = Field(default={})
+    """Keyword arguments for a class of your own, as in { width = 32 }."""
     dim: Count = 16
     """The width of every embedding."""
     hidden: list[Count] = Field(default=[128, 64])
@@ -31,12 +43,23 @@ class ModelSettings(Section):
     """dcn: their inner width."""
     bottom: list[Count] = Field(default=[64])
     """dlrm: the widths of the MLP that reads the numbers."""
+    history: Annotated[int, Field(ge=1, le=10_000)] = 30
+    """din: how many of a history's last ids it weighs singly."""
+    experts: Count = 3
+    """mmoe, ple: how many shared experts."""
     list_pooling: Literal["mean", "sum"] = "mean"
     """How a list's embeddings combine: mean or sum."""
     init_scale: Rate = 0.01
     """Embeddings start uniform between plus and minus this."""
     table_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """How embeddings are stored: float32, bfloat16 or float16."""
+
+    @field_validator("name")
+    @classmethod
+    def _known_model(cls, name: str) -> str:
+        if name not in MODEL_TITLES and ":" not in name and "." not in name:
+            raise ValueError(f"give {', '.join(MODEL_TITLES)}, or your own as 'module:Class'")
+        return name
 
 
 class TrainingSettings(Section):
@@ -47,7 +70,7 @@ class TrainingSettings(Section):
     batch_size: Count | Literal["auto"] = "auto"
     """Rows per step; auto grows with the data, from 32 to 4096."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the held-out rows, the initial weights and the order."""
+    """Decides the initial weights, the order of the rows and dropout."""
     lr: Rate = 0.001
     """The learning rate of AdamW, which trains all but the embeddings."""
     weight_decay: Decay = 0.0
@@ -137,6 +160,10 @@ class RunSettings(Section):
     """The last one that may be; 0 is no limit."""
     record_interval: Count = 2000
     """Of each so many batches, record the first 16."""
+    cache_dir: str = ""
+    """Where encoded rows are kept for later runs; by default ~/.cache/recloom/data."""
+    cache_gb: Decay = 20.0
+    """Beyond this size, the longest unused are removed; 0 keeps none."""
     device: str = "auto"
     """cpu, cuda or cuda:N; auto is a GPU if there is one."""
     threads: Annotated[int, Field(ge=0, le=1024)] = 0
@@ -154,7 +181,7 @@ class RunSettings(Section):
 
 class MetricsSettings(Section):
     extra: list[str] = Field(default=[])
-    """Metrics to report beside auc, logloss, ne and calibration, such as "auprc"."""
+    """Metrics to report beside the usual ones, such as "auprc"."""
     mode: Literal["fused_tasks_and_states", "fused_tasks", "unfused"] = "fused_tasks_and_states"
     """fused_tasks_and_states, fused_tasks or unfused; the values are the same."""
     train_window: CountOrOff = 0
@@ -179,6 +206,7 @@ class ShardingSettings(Section):
 class Config(Section):
     version: Literal[1] = 1
     data: DataSettings = DataSettings()
+    labels: dict[str, Label] = Field(default={})
     columns: dict[str, Column] = Field(default={})
     model: ModelSettings = ModelSettings()
     training: TrainingSettings = TrainingSettings()

@@ -8,11 +8,17 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from recloom.data.settings import Column
+from recloom.data.settings import COLUMN_KEYS, FILE_KEYS, LABEL_KEYS, Column, Label
 from recloom.errors import UserError, suggest
 from recloom.job.config import CONFIG_VERSION, Config, RunSettings
 
 Key = tuple[str, ...]
+
+# The sections with an entry for each column: an entry's class, and the key that a bare word sets.
+_BY_COLUMN: dict[str, tuple[type[BaseModel], str]] = {
+    "columns": (Column, "role"),
+    "labels": (Label, "kind"),
+}
 
 _SECTIONS: dict[str, type[BaseModel]] = {
     name: type(field.default)
@@ -36,26 +42,30 @@ def read_config(
         _assign(values, *_parse_assignment(assignment))
     for key, value in (flags or {}).items():
         if value is not None:
-            _assign(values, tuple(key.split(".")), value)
+            _assign(values, _parse_key(key), value)
     try:
         return Config.model_validate(values)
     except ValidationError as error:
         raise UserError(_explain(error.errors())) from None
 
 
-def check_reading_only(assignments: Iterable[str]) -> None:
-    """Refuse a `--set` that would change a trained model rather than how files are read."""
-    for assignment in assignments:
-        match _parse_assignment(assignment)[0]:
-            case ("data", "delimiter" | "header" | "quotes") | ("metrics", _):
+def check_reading_only(assignments: Iterable[str], flags: Iterable[str]) -> None:
+    """Refuse a setting that would change a trained model rather than how files are read."""
+    for key in (*(_parse_assignment(text)[0] for text in assignments), *map(_parse_key, flags)):
+        match key:
+            case ("data", name) if name in (*FILE_KEYS, "weight", "group"):
                 pass
-            case ("columns", _, "separator" | "decimal" | "words"):
+            case ("columns", _, name) if name in COLUMN_KEYS:
+                pass
+            case ("labels", _, name) if name in LABEL_KEYS:
+                pass
+            case ("metrics", _):
                 pass
             case _:
                 raise UserError(
-                    f"--set {assignment} cannot change a trained run. Here it takes "
-                    "data.delimiter, data.header, data.quotes, a column's separator, decimal or "
-                    "words, and the metrics settings."
+                    f"{'.'.join(key)} cannot change in a trained model. These can: the data "
+                    f"settings {', '.join(FILE_KEYS)}, weight and group; a column's "
+                    f"{', '.join(COLUMN_KEYS)}; a label's {', '.join(LABEL_KEYS)}; and metrics."
                 )
 
 
@@ -75,9 +85,10 @@ def _read_file(path: Path) -> dict[str, Any]:
     for key in ("train", "valid"):
         if isinstance(data, dict) and isinstance(files := data.get(key), list):
             data[key] = [str(path.parent / f) if isinstance(f, str) else f for f in files]
-    training = values.get("training")
-    if isinstance(training, dict) and isinstance(run := training.get("init_from"), str) and run:
-        training["init_from"] = str(path.parent / run)
+    for title, key in (("training", "init_from"), ("run", "cache_dir")):
+        section = values.get(title)
+        if isinstance(section, dict) and isinstance(folder := section.get(key), str) and folder:
+            section[key] = str(path.parent / Path(folder).expanduser())
     return values
 
 
@@ -104,11 +115,12 @@ def _parse_key(text: str) -> Key:
 
 
 def _assign(values: dict[str, Any], key: Key, value: Any) -> None:
-    if key[0] == "columns" and len(key) == 2 and isinstance(value, str):
-        key = (*key, "role")  # keeps the column's other options
+    main = _BY_COLUMN[key[0]][1] if key[0] in _BY_COLUMN else None
+    if main and len(key) == 2 and isinstance(value, str):
+        key = (*key, main)  # keeps the column's other options
     for depth, part in enumerate(key[:-1]):
-        if key[0] == "columns" and depth == 1 and isinstance(values.get(part), str):
-            values[part] = {"role": values[part]}
+        if main and depth == 1 and isinstance(values.get(part), str):
+            values[part] = {main: values[part]}
         if not isinstance(values.setdefault(part, {}), dict):
             raise UserError(f"Cannot set {'.'.join(key)}: {part} is a value, not a section.")
         values = values[part]
@@ -123,10 +135,10 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> str:
         return f"run.hooks must be a list of hooks. {RunSettings.model_fields['hooks'].description}"
     if problem["type"] == "extra_forbidden":
         return _unknown_key(place, problem["input"])
-    place = place[:3] if place[0] == "columns" else place[:2]
+    place = place[:3] if place[0] in _BY_COLUMN else place[:2]
     key = ".".join(place)
     if problem["type"] == "missing":
-        return f"{key} is missing. Set it to 'id', 'number', 'list' or 'ignored'."
+        return f"{key} is missing. Set it to 'id', 'number', 'time', 'list' or 'ignored'."
     # A setting that takes either of two types has a complaint for each.
     own = [p["msg"] for p in problems if tuple(map(str, p["loc"][: len(place)])) == place]
     wanted = " or ".join(
@@ -141,9 +153,9 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> str:
 
 def _unknown_key(place: Key, value: Any) -> str:
     key = ".".join(place)
-    if place[0] == "columns":
+    if place[0] in _BY_COLUMN:
         return (
-            f"Unknown setting {key!r}. {suggest(place[-1], Column.model_fields)} "
+            f"Unknown setting {key!r}. {suggest(place[-1], _BY_COLUMN[place[0]][0].model_fields)} "
             """A column's name that has a dot needs quotes, as in 'columns."a.b"=id'."""
         )
     homes = {
@@ -152,7 +164,7 @@ def _unknown_key(place: Key, value: Any) -> str:
     if place[-1] in homes:
         hint = f"Did you mean {homes[place[-1]]!r}?"
     elif len(place) == 1 and isinstance(value, dict):
-        hint = suggest(key, [*_SECTIONS, "columns"])
+        hint = suggest(key, [*_SECTIONS, *_BY_COLUMN])
     else:
         near = {name: full for name, full in homes.items() if full.startswith(f"{place[0]}.")}
         hint = suggest(place[-1], near or homes, show=homes.__getitem__)

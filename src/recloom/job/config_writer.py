@@ -1,6 +1,6 @@
 """Writing a config as commented TOML."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tomli_w
@@ -9,19 +9,30 @@ from pydantic import BaseModel
 from recloom.job.config import Config
 
 _COMMENT_COLUMN = 34
+_SECTIONS = ("model", "training", "schedule", "metrics", "sharding", "run")
 
 
-def config_text(config: Config, reasons: Mapping[str, str] | None = None) -> str:
-    """`reasons` say, by column, why it has its role."""
+def config_text(
+    config: Config, reasons: Mapping[str, str] | None = None, sections: Sequence[str] = _SECTIONS
+) -> str:
+    """`reasons` say, by column, why it has its role. `sections` follow those on the data."""
     lines = [_entry("version", config.version), "", *_section("data", config.data), ""]
-    lines += ["[columns]", "# Each is id, number, list or ignored."]
+    lines += ["[labels]", "# Each is binary or regression."]
+    for name, label in config.labels.items():
+        options = label.model_dump(exclude_defaults=True)
+        lines.append(
+            _entry(
+                name, {"kind": label.kind} | options if options.keys() - {"kind"} else label.kind
+            )
+        )
+    lines += ["", "[columns]", "# Each is id, number, time, list or ignored."]
     for name, column in config.columns.items():
         options = column.model_dump(exclude_defaults=True)
         if column.role == "list":
             options["separator"] = column.separator
         value = options if len(options) > 1 else column.role
         lines.append(_entry(name, value, (reasons or {}).get(name)))
-    for title in ("model", "training", "schedule", "metrics", "sharding", "run"):
+    for title in sections:
         lines += ["", *_section(title, getattr(config, title))]
     return "\n".join(lines) + "\n"
 

@@ -1,10 +1,10 @@
 """The settings of a job that goes on from a run: by resuming it, or by starting from its model."""
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from recloom.data.settings import COLUMN_KEYS, LABEL_KEYS
 from recloom.errors import UserError
 from recloom.job.config import Config
 from recloom.job.config_reader import read_config
@@ -17,9 +17,8 @@ _FREE_ON_RESUME = (
 )
 # Turned on later, it could not describe a best model from before.
 _FIXED_ALL_THE_SAME = ("run.predictions",)
-_FIXED_BY_WEIGHTS = ("data.labels", "data.bins", "columns", "model")
+_FIXED_BY_WEIGHTS = ("data.labels", "data.bins", "labels", "columns", "model")
 _NOT_IN_WEIGHTS = ("model.dropout", "model.init_scale")
-_READING = ("separator", "decimal", "words")
 
 
 def job_config(
@@ -46,19 +45,18 @@ def stored_config(folder: Path) -> Config:
     return read_config(folder / CONFIG)
 
 
-def check_resumable(folder: Path, config: Config, data: Mapping[str, list[str]]) -> None:
-    """`data` is from `fingerprints`."""
+def check_resumable(folder: Path, config: Config, digests: Mapping[str, dict[str, str]]) -> None:
     fix = "Restore that, or start a new run from this one's model with --init-from."
     stored, saved = stored_config(folder), read_manifest(folder)["data"]
     for part, title in (("train", "training"), ("valid", "validation")):
-        now, then = getattr(config.data, part), getattr(stored.data, part)
-        if not isinstance(saved.get(part), list) or len(saved[part]) != len(then):
-            raise damaged_error(folder, f"{MANIFEST} and {CONFIG} list different files")
-        if len(now) != len(then):
+        if not isinstance(then := saved.get(part), dict):
+            raise damaged_error(folder, f"{MANIFEST} does not list the files")
+        if len(now := digests[part]) != len(then):
             raise UserError(
-                f"Cannot resume {folder}: the {title} files were {then}, not {now}. {fix}"
+                f"Cannot resume {folder}: the {title} files were {list(then)}, not "
+                f"{list(now)}. {fix}"
             )
-        for file, old, digest, old_digest in zip(now, then, data[part], saved[part], strict=True):
+        for (file, digest), (old, old_digest) in zip(now.items(), then.items(), strict=True):
             if digest != old_digest:
                 how = "has changed" if file == old else f"is not the same data as {old}"
                 raise UserError(f"Cannot resume {folder}: the {title} file {file} {how}. {fix}")
@@ -87,14 +85,6 @@ def check_fits(folder: Path, earlier: Config, config: Config) -> None:
         )
 
 
-def fingerprints(config: Config) -> dict[str, list[str]]:
-    def digest(name: str) -> str:
-        with Path(name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    return {"train": [*map(digest, config.data.train)], "valid": [*map(digest, config.data.valid)]}
-
-
 def _changes(old: Config, new: Config) -> Iterator[tuple[tuple[str, ...], str]]:
     """Each setting that differs, and a few words on it."""
     before, after = _flat(old), _flat(new)
@@ -105,14 +95,20 @@ def _changes(old: Config, new: Config) -> Iterator[tuple[tuple[str, ...], str]]:
 
 
 def _flat(config: Config) -> dict[tuple[str, ...], Any]:
-    sections = config.model_dump(exclude={"version", "columns"})
+    sections = config.model_dump(exclude={"version", "labels", "columns"})
     flat: dict[tuple[str, ...], Any] = {
         (title, key): value for title, section in sections.items() for key, value in section.items()
     }
     for name, column in config.columns.items():
         flat["columns", name] = column.role
+        if column.role in ("id", "list"):
+            flat["columns", name] += f", in the table of {column.table}" * bool(column.table)
+            flat["columns", name] += f", in {column.buckets} buckets" * bool(column.buckets)
         if column.role != "ignored":
-            flat |= {("columns", name, key): getattr(column, key) for key in _READING}
+            flat |= {("columns", name, key): getattr(column, key) for key in COLUMN_KEYS}
+    for name, label in config.labels.items():
+        flat["labels", name] = label.kind
+        flat |= {("labels", name, key): getattr(label, key) for key in LABEL_KEYS}
     return flat
 
 

@@ -1,18 +1,17 @@
 """The hooks that a config asks for."""
 
-import importlib
-import inspect
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 from recloom import train
 from recloom.errors import UserError
 from recloom.job.config import Config, HookSettings, RunSettings
+from recloom.job.importing import built, users_class
 from recloom.job.report.facts import BestCurves
 from recloom.job.run_files import (
     BEST,
     CHECKPOINTS,
+    HEADLINES,
     HISTORY,
     PREDICTIONS,
     TENSORBOARD,
@@ -25,36 +24,41 @@ from recloom.train.hooks.profile import REQUEST, USUAL_STEPS
 
 
 class JobHooks:
-    """Making them writes nothing, so a mistake in them shows before the data is read."""
-
-    def __init__(self, config: Config, folder: Path) -> None:
+    def __init__(self, config: Config, folder: Path, chosen: list[Hook]) -> None:
+        """`chosen` is from `chosen_hooks`."""
         training, run = config.training, config.run
         self.best = train.BestWeights(folder / WEIGHTS)
         self.time_limit = train.TimeLimit(60 * run.minutes) if run.minutes else None
         profiled = replace(USUAL_STEPS, active=run.profile_steps) if run.profile else None
+        kinds = {name: label.kind for name, label in config.labels.items()}
+        headlines = [f"{name}/{HEADLINES[kind]}" for name, kind in kinds.items()]
         hooks = [
             train.ProgressBar(),
             train.ModelSummary() if run.summary else None,
-            train.LogLines(["loss", *(f"{label}/auc" for label in config.data.labels)]),
+            train.LogLines(["loss", *headlines]),
             train.NonFiniteGuard(),
             train.History(folder / HISTORY, every=run.log_every),
-            train.TensorBoard(folder / TENSORBOARD, every=run.log_every)
-            if run.tensorboard
-            else None,
             train.Predictions(folder / PREDICTIONS) if run.predictions else None,
             train.WeightAverage(training.average_decay) if training.average_decay else None,
             train.EarlyStopping(patience=training.patience),
             self.best,
-            BestCurves(folder / BEST),
+            BestCurves(folder / BEST, [name for name in kinds if kinds[name] == "binary"]),
             self.time_limit,
             train.Profile(folder / TRACES, profiled, request=folder / REQUEST),
-            _workload_hook(run, folder) if run.record_workload else None,
-            *map(_users_hook, run.hooks),
+            *chosen,
             train.Checkpoint(
                 folder / CHECKPOINTS, every=run.checkpoint_every or None, keep=run.keep_checkpoints
             ),
         ]
         self.all = [hook for hook in hooks if hook is not None]
+
+
+def chosen_hooks(run: RunSettings, folder: Path) -> list[Hook]:
+    """Those that may be refused. Making them writes nothing, so it can come first."""
+    hooks = [_workload_hook(run, folder)] if run.record_workload else []
+    if run.tensorboard:
+        hooks.append(train.TensorBoard(folder / TENSORBOARD, every=run.log_every))
+    return [*hooks, *map(_users_hook, run.hooks)]
 
 
 def _workload_hook(run: RunSettings, folder: Path) -> Hook:
@@ -69,35 +73,7 @@ def _workload_hook(run: RunSettings, folder: Path) -> Hook:
 
 
 def _users_hook(settings: HookSettings) -> Hook:
-    path, where = settings.path, f"run.hooks: {settings.path!r}"
-    module, _, name = path.rpartition(":" if ":" in path else ".")
-    if not all(part.isidentifier() for part in [*module.split("."), name]):
-        raise UserError(f"{where} is not an import path. Write it as 'my_module:MyHook'.")
-    # Unlike `python -m`, an installed command does not look in the current folder.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-        importlib.invalidate_caches()
-    try:
-        kind = getattr(importlib.import_module(module), name, None)
-    except ImportError as error:
-        raise UserError(
-            f"{where} cannot be imported ({error}). Put the module in the current folder or on "
-            "PYTHONPATH."
-        ) from None
-    if not (isinstance(kind, type) and issubclass(kind, Hook)) or issubclass(
-        kind, train.Checkpoint
-    ):
-        raise UserError(
-            f"{where} must name a subclass of recloom.train.Hook, other than Checkpoint. Check "
-            f"that {module} defines it."
-        )
-    try:
-        inspect.signature(kind).bind(**settings.args)
-    except TypeError as error:
-        raise UserError(
-            f"{where}: {error}. Give its arguments as args = {{ name = value }}."
-        ) from None
-    try:
-        return kind(**settings.args)
-    except ValueError as error:
-        raise UserError(f"{where} refuses its args: {error}") from None
+    kind, where = users_class(settings.path, Hook, "run.hooks"), f"run.hooks: {settings.path!r}"
+    if issubclass(kind, train.Checkpoint):
+        raise UserError(f"{where} is a Checkpoint, and a job has its own. Remove it.")
+    return built(kind, where, args=settings.args)

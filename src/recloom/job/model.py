@@ -1,26 +1,30 @@
-"""Building a config's model and optimizers, and the loss that trains them."""
+"""Building a config's model."""
 
 import re
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
+from recloom import models
 from recloom.data.encoder import Shape
-from recloom.data.rows import Batch
 from recloom.embedding import EmbeddingCollection, Table
 from recloom.errors import UserError
-from recloom.job.config import Config
-from recloom.models import DLRM, DCNv2
-from recloom.train import StepResult
+from recloom.job.config import MODEL_TITLES, Config
+from recloom.job.importing import built, users_class
 
-SCORING_BATCH = 4096
-DIVERGED = (
-    "The model's output or gradient is no longer finite: training diverged. Lower training.lr and "
-    "training.sparse_lr."
-)
-
-RankingModel = DCNv2 | DLRM
+_DEEP = ("hidden", "dropout")
+# Each one's class, and the settings that it takes.
+_MODELS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
+    "lr": (models.LogisticRegression, ()),
+    "deepfm": (models.DeepFM, _DEEP),
+    "dlrm": (models.DLRM, (*_DEEP, "bottom")),
+    "dcn": (models.DCNv2, (*_DEEP, "cross_layers", "cross_rank")),
+    "din": (models.DIN, _DEEP),
+    "shared-bottom": (models.SharedBottom, _DEEP),
+    "mmoe": (models.MMoE, (*_DEEP, "experts")),
+    "ple": (models.PLE, (*_DEEP, "experts")),
+}
 
 
 def table_name(number: int, column: str) -> str:
@@ -29,59 +33,58 @@ def table_name(number: int, column: str) -> str:
 
 
 def table_names(shape: Shape) -> dict[str, str]:
-    return {column: table_name(number, column) for number, column in enumerate(shape.table_rows)}
+    return {table: table_name(number, table) for number, table in enumerate(shape.table_rows)}
 
 
-def build_model(config: Config, shape: Shape) -> RankingModel:
-    settings, names, tables = config.model, table_names(shape), {}
-    for column, rows in shape.table_rows.items():
-        tables[column] = Table(
-            names[column],
-            rows,
-            settings.dim,
-            settings.list_pooling if column in shape.lists else "sum",
-            dtype=getattr(torch, settings.table_dtype),
-            init_scale=settings.init_scale,
-        )
+def table_dim(config: Config) -> int:
+    return len(config.data.labels) if config.model.name == "lr" else config.model.dim
+
+
+def model_class(config: Config) -> type[nn.Module]:
+    name = config.model.name
+    return _MODELS[name][0] if name in MODEL_TITLES else users_class(name, nn.Module, "model.name")
+
+
+def build_model(config: Config, shape: Shape) -> nn.Module:
+    settings, names = config.model, table_names(shape)
+    listed = {shape.features[name] for name in shape.lists}
     embeddings = EmbeddingCollection(
-        tables.values(),
-        names,
+        [
+            Table(
+                names[table],
+                rows,
+                table_dim(config),
+                settings.list_pooling if table in listed else "sum",
+                dtype=getattr(torch, settings.table_dtype),
+                init_scale=settings.init_scale,
+            )
+            for table, rows in shape.table_rows.items()
+        ],
+        {feature: names[table] for feature, table in shape.features.items()},
         index_dtype=getattr(torch, config.data.index_dtype),
         offset_dtype=getattr(torch, config.data.offset_dtype),
     )
-    sizes = embeddings, shape.numbers, len(config.data.labels)
-    if settings.name == "dlrm":
-        return DLRM(
-            *sizes, bottom=settings.bottom, hidden=settings.hidden, dropout=settings.dropout
+    keys = _MODELS[settings.name][1] if settings.name in _MODELS else ()
+    args: dict[str, Any] = {key: getattr(settings, key) for key in keys}
+    if settings.name == "din":
+        args |= {"histories": histories(config), "length": settings.history}
+    where, sizes = f"model {settings.name!r}", (shape.numbers, len(config.data.labels))
+    model = built(model_class(config), where, embeddings, *sizes, args=args | settings.args)
+    if not any(module is embeddings for module in model.modules()):
+        raise UserError(f"{where} must keep its first argument: add self.embeddings = embeddings.")
+    return model
+
+
+def histories(config: Config) -> dict[str, str]:
+    columns = config.columns
+    pairs = {
+        name: column.table
+        for name, column in columns.items()
+        if column.role == "list" and column.table and columns[column.table].role == "id"
+    }
+    if not pairs:
+        raise UserError(
+            "DIN needs a list of earlier ids that shares the candidate's table. Name the two "
+            "columns, as in --set columns.history.table=item_id, or choose another --model."
         )
-    return DCNv2(
-        *sizes,
-        hidden=settings.hidden,
-        cross_layers=settings.cross_layers,
-        cross_rank=settings.cross_rank,
-        dropout=settings.dropout,
-    )
-
-
-class Objective:
-    """The tasks of a job: their loss, and what their metrics are given."""
-
-    def __init__(self, labels: list[str]) -> None:
-        self._labels = labels
-
-    def step(self, model: nn.Module, batch: Batch) -> StepResult:
-        """The mean log loss over rows and tasks. A missing label adds nothing to it."""
-        logits = model(batch.dense, batch.sparse).float()
-        present = ~batch.labels.isnan()
-        loss = functional.binary_cross_entropy_with_logits(
-            logits, batch.labels.nan_to_num(), present.float()
-        )
-        # Validation has no guard. Training's comes after the metrics, which on a CPU raise at once.
-        if (loss.is_cpu or not model.training) and len(logits) and not loss.isfinite():
-            raise UserError(DIVERGED)
-        # In float32, every logit above 17 would become exactly 1.
-        scores = logits.detach().double().sigmoid()
-        return StepResult(loss, self._by_task(scores), self._by_task(batch.labels), len(logits))
-
-    def _by_task(self, values: torch.Tensor) -> dict[str, torch.Tensor]:
-        return dict(zip(self._labels, values.unbind(1), strict=True))
+    return pairs

@@ -3,20 +3,22 @@
 import torch
 
 from recloom import embedding
+from recloom.embedding.batched import operators_in
 from recloom.job.config import ScheduleSettings, TrainingSettings
-from recloom.job.model import RankingModel
 from recloom.train import schedules
 
 
 def build_optimizers(
-    settings: TrainingSettings, model: RankingModel
+    settings: TrainingSettings, model: torch.nn.Module
 ) -> list[torch.optim.Optimizer]:
     """The dense one, then the sparse one."""
-    tables = set(model.embeddings.parameters())
+    tables = {parameter for operator in operators_in(model) for parameter in operator.parameters()}
     dense = [parameter for parameter in model.parameters() if parameter not in tables]
     sparse = getattr(embedding, settings.sparse_optimizer)
     return [
-        torch.optim.AdamW(dense, settings.lr, weight_decay=settings.weight_decay, fused=True),
+        torch.optim.AdamW(
+            [{"params": dense}], settings.lr, weight_decay=settings.weight_decay, fused=True
+        ),
         sparse(
             model, settings.sparse_lr, weight_decay=settings.sparse_weight_decay, seed=settings.seed
         ),

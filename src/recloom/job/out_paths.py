@@ -47,3 +47,8 @@ def first_free(folder: Path) -> Path:
         number += 1
         candidate = folder.with_name(f"{folder.name}-{number}")
     return candidate
+
+
+def check_bundle_folder(out: Path) -> None:
+    if (out.exists() or out.is_symlink()) and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Choose another --out, or remove it first.")

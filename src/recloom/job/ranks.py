@@ -84,11 +84,15 @@ def sharded(
     lengths = {
         name: len(ids) / len(rows) for name, (ids, _) in zip(shape.lists, rows.lists, strict=True)
     }
+    loads: dict[str, tuple[float, float]] = {}  # each table's bags and ids
+    for feature, table in shape.features.items():
+        bags, ids = loads.get(names[table], (0, 0))
+        loads[names[table]] = bags + size, ids + size * lengths.get(feature, 1)
     return shard_on(
         team,
         build,
         getattr(embedding, config.training.sparse_optimizer),
-        {name: (size, size * lengths.get(column, 1)) for column, name in names.items()},
+        loads,
         settings.memory_gb * 1e9 or None,
         {names[column]: pin for column, pin in settings.pins.items()},
         getattr(torch, settings.wire_dtype),

@@ -6,29 +6,50 @@ from typing import Any
 
 from recloom.errors import UserError
 
-FORMAT = 1
+FORMAT, BUNDLE_FORMAT = 1, 1
 MANIFEST, CONFIG, WEIGHTS = "run.json", "config.toml", "model.safetensors"
 CACHE, CHECKPOINTS = "cache", "checkpoints"
 HISTORY, PREDICTIONS, TENSORBOARD = "history.jsonl", "predictions.parquet", "tensorboard"
 BEST, REPORT, TRACES, WORKLOAD = "best.json", "report.html", "traces", "workload.json"
-METRIC_TITLES = {"auc": "AUC", "logloss": "Log loss", "ne": "NE", "calibration": "Calibration"}
-_FIELDS = {"columns": list, "headerless": bool, "data": dict, "facts": dict}
+SAMPLE, BUNDLE, ONNX = "sample.npz", "bundle.json", "model.onnx"
+# By the kind of label.
+METRIC_TITLES = {
+    "binary": {"auc": "AUC", "logloss": "Log loss", "ne": "NE", "calibration": "Calibration"},
+    "regression": {"rmse": "RMSE", "mae": "MAE", "r2": "R2"},
+}
+HEADLINES = {"binary": "auc", "regression": "r2"}
+_COMMON_FIELDS: dict[str, type] = {"columns": list, "headerless": bool}
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).is_file():
         problem = f"has no {MANIFEST}" if folder.is_dir() else "is not a folder"
+        problem = "is a bundle, which only scores" if (folder / BUNDLE).is_file() else problem
         raise UserError(f"{folder} {problem}. Give the --out folder of `recloom train`.")
+    return _read(folder / MANIFEST, FORMAT, _COMMON_FIELDS | {"data": dict, "facts": dict})
+
+
+def read_any_manifest(folder: Path) -> dict[str, Any]:
+    """Of a run or a bundle."""
+    if (folder / BUNDLE).is_file():
+        return _read(folder / BUNDLE, BUNDLE_FORMAT, _COMMON_FIELDS)
+    return read_manifest(folder)
+
+
+def _read(path: Path, newest: int, fields: dict[str, type]) -> dict[str, Any]:
+    folder = path.parent
     try:
-        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-        newer = manifest["format"] > FORMAT
+        manifest: dict[str, Any] = json.loads(path.read_bytes())
+        newer = manifest["format"] > newest
     except (ValueError, LookupError, TypeError) as error:
         raise damaged_error(folder, error) from None
     if newer:
-        raise UserError(f"{folder} has run format {manifest['format']}. Upgrade Recloom to use it.")
-    for name, kind in _FIELDS.items():
+        raise UserError(
+            f"{folder} has {path.stem} format {manifest['format']}. Upgrade Recloom to use it."
+        )
+    for name, kind in fields.items():
         if not isinstance(manifest.get(name), kind):
-            raise damaged_error(folder, f"{MANIFEST} lacks {name!r}")
+            raise damaged_error(folder, f"{path.name} lacks {name!r}")
     return manifest
 
 

@@ -2,34 +2,45 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+import zipfile
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import torch
 
 from recloom import __version__
-from recloom._files import LOCK, claim, remove_partials, write_text
+from recloom._files import LOCK, atomic, claim, remove_partials, write_text
 from recloom.data.encoder import Encoder
 from recloom.data.preparation import Prepared
-from recloom.errors import UserError, suggest
+from recloom.data.rows import Rows
+from recloom.data.sampling import shuffled
+from recloom.errors import UserError
 from recloom.job import run_files
 from recloom.job.config import Config
-from recloom.job.config_reader import check_reading_only, read_config
 from recloom.job.config_writer import config_text
 from recloom.job.inputs import Inputs
-from recloom.job.model import RankingModel, build_model
 from recloom.job.out_paths import check_run_folder
 from recloom.job.report.facts import data_facts
-from recloom.job.run_files import CACHE, CHECKPOINTS, CONFIG, MANIFEST, WEIGHTS, damaged_error
+from recloom.job.run_files import (
+    CACHE,
+    CHECKPOINTS,
+    CONFIG,
+    MANIFEST,
+    SAMPLE,
+    WEIGHTS,
+    damaged_error,
+)
 from recloom.train.storage import tensor_file
 from recloom.train.storage.folder import checkpoints_in
 
-_BEFORE_TRAINING = (MANIFEST, CONFIG, *Encoder.FILES)
+_BEFORE_TRAINING = (MANIFEST, CONFIG, SAMPLE, *Encoder.FILES)
 _OUTPUTS = (CHECKPOINTS, run_files.HISTORY, run_files.PREDICTIONS, run_files.TENSORBOARD)
 _WORTH_KEEPING = (WEIGHTS, run_files.TRACES, run_files.WORKLOAD)
+_SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 4_000_000
+_DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
 
 
 def has_checkpoint(folder: Path) -> bool:
@@ -81,65 +92,54 @@ def write_config(folder: Path, config: Config, inputs: Inputs) -> None:
     write_text(folder / CONFIG, config_text(config, inputs.reasons))
 
 
-def describe_run(
-    folder: Path, inputs: Inputs, config: Config, data: Prepared, files: Mapping[str, list[str]]
-) -> None:
+def describe_run(folder: Path, inputs: Inputs, config: Config, data: Prepared) -> None:
     """Write all but the weights. The manifest goes last, and vouches for the rest."""
     write_config(folder, config, inputs)
     data.encoder.save(folder)
+    _write_sample(folder, data.valid)
     first = inputs.train[0]
     manifest = {
         "format": run_files.FORMAT,
         "recloom": __version__,
         "columns": first.columns,
-        "headerless": first.headerless,
-        "data": files,
+        "headerless": first.numbered,
+        "data": inputs.digests,
         "facts": data_facts(config, data),
     }
     write_text(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
 
-@dataclass(frozen=True)
-class SavedRun:
-    config: Config
-    encoder: Encoder
-    model: RankingModel
-    columns: list[str]  # of the first training file
-    headerless: bool
+def _write_sample(folder: Path, valid: Rows) -> None:
+    """Some encoded validation rows, with which `export` checks its work without the files."""
+    row_bytes = sum(array.nbytes for array in valid.arrays().values()) // len(valid)
+    count = min(len(valid), _SAMPLE_ROWS, max(_SAMPLE_BYTES // row_bytes, 10))
+    sample = valid.take(shuffled(np.arange(count), len(valid), (0,)))
+    with atomic(folder / SAMPLE) as scratch, scratch.open("wb") as file:
+        np.savez(file, allow_pickle=False, **sample.arrays())
 
 
-def load_run(folder: Path, assignments: Sequence[str] = ()) -> SavedRun:
-    """`assignments` say how the files to be scored are written, where that differs."""
-    check_reading_only(assignments)
-    manifest, weights = run_files.read_manifest(folder), read_weights(folder)
-    config = read_config(folder / CONFIG, assignments)
-    if unknown := config.columns.keys() - read_config(folder / CONFIG).columns.keys():
-        name = min(unknown)
-        raise UserError(f"The run has no column {name!r}. {suggest(name, manifest['columns'])}")
-    encoder = read_encoder(folder, config)
-    with _reading(folder):
-        model = build_model(config, encoder.shape).eval()
-        model.load_state_dict(weights)
-    return SavedRun(config, encoder, model, manifest["columns"], manifest["headerless"])
+def read_sample(folder: Path) -> Rows:
+    with reading(folder), (folder / SAMPLE).open("rb") as file:
+        return Rows.from_arrays(dict(np.load(file, allow_pickle=False)))
 
 
 def read_weights(folder: Path) -> dict[str, torch.Tensor]:
     if not (folder / WEIGHTS).exists():
         raise UserError(f"{folder} has no model yet. Let training reach its first validation.")
-    with _reading(folder):
+    with reading(folder):
         return tensor_file.read(folder / WEIGHTS)[0]
 
 
 def read_encoder(folder: Path, config: Config) -> Encoder:
-    with _reading(folder):
-        encoder = Encoder.load(folder, config.data, config.columns)
-        _ = encoder.table_rows  # which needs every column's part
-    return encoder
+    with reading(folder):
+        return Encoder.load(folder, config.data, config.columns)
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[None]:
+def reading(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError, RuntimeError, pa.ArrowException) as error:
+    except UserError:
+        raise
+    except (*_DAMAGE, zipfile.BadZipFile, pa.ArrowException) as error:
         raise damaged_error(folder, error) from None

@@ -1,121 +1,88 @@
-"""Using a saved run on new files."""
+"""Using a trained model on files."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 import torch
-from numpy.typing import NDArray
 
-from recloom._files import atomic
-from recloom.data.cells import Chunk
-from recloom.data.loader import Loader
-from recloom.data.source import Source
+from recloom.data.chunk import Chunk, Skipped
+from recloom.data.source import open_sources
+from recloom.data.targets import labelled, target_columns
 from recloom.errors import UserError
 from recloom.job.inputs import check_same_shape
 from recloom.job.metrics import build_metrics
-from recloom.job.model import SCORING_BATCH, Objective
-from recloom.job.run_folder import SavedRun
+from recloom.job.saved import SavedModel
+from recloom.job.score_file import write_scores
+from recloom.job.scorer import Scorer
 
 
-class Scorer:
-    """Runs a saved model over files."""
+class FileScorer:
+    def __init__(self, saved: SavedModel) -> None:
+        self._saved, self._scorer = saved, Scorer._of(saved)
+        self.skipped = Skipped(saved.config.data.bad_rows == "skip")
 
-    def __init__(self, run: SavedRun) -> None:
-        self._run = run
-        # For each column of ids: how many were read, and how many the vocabulary lacked.
-        self._ids = {name: np.zeros(2, np.int64) for name in run.encoder.vocabularies}
+    def unseen(self) -> dict[str, float]:
+        return self._scorer.unseen()
 
     def unfamiliar(self) -> dict[str, float]:
         """The columns in which nearly every id so far was unknown, and that share.
 
         It usually means that the ids are spelt differently than they were in training.
         """
-        vocabularies = self._run.encoder.vocabularies
+        shape = self._saved.encoder.shape
         return {
             name: unknown / read
-            for name, (read, unknown) in self._ids.items()
-            if read >= 20 and unknown > 0.9 * read and len(vocabularies[name])
+            for name, (read, unknown) in self._scorer._id_counts().items()
+            if read >= 20 and unknown > 0.9 * read and shape.table_rows[shape.features[name]] > 1
         }
 
     def evaluate(self, files: Sequence[Path]) -> dict[str, float]:
         """The number of "rows" that have a label, and each "<label>/<metric>"."""
-        labels = self._run.config.data.labels
-        objective, metrics, count = Objective(labels), build_metrics(self._run.config), 0
-        for chunk in _chunks(self._run, files, labels, "to use as a label"):
-            for batch in self._batches(chunk, labels):
-                count += int((~batch.labels.isnan()).any(1).sum())
+        config, scorer, count = self._saved.config, self._scorer, 0
+        metrics = build_metrics(config)
+        extra = dict.fromkeys(target_columns(config.data), "for data.weight or data.group")
+        for whole in self._chunks(files, extra | dict.fromkeys(config.labels, "to use as a label")):
+            whole = self.skipped.sound(whole, lambda c: labelled(c, config.data, config.labels))
+            chunk, targets = labelled(whole, config.data, config.labels)
+            count += len(chunk)
+            for batch in scorer._batches(scorer._encode(chunk, targets)) if len(chunk) else ():
                 with torch.no_grad():
-                    result = objective.step(self._run.model, batch)
-                metrics.update(result.output, result.target)
+                    result = scorer._objective.step(self._saved.model, batch)
+                metrics.update(result.output, result.target, **result.metric_inputs or {})
         if not count:
             raise UserError(
-                f"No row has a value for {labels}. For such rows, use `recloom predict`."
+                f"No row has a value for {scorer.labels}. For such rows, use `recloom predict`."
             )
         return {"rows": count, **metrics.compute()}
 
     def predict(self, files: Sequence[Path], out: Path, keep: Sequence[str]) -> int:
         """Write the kept columns and the scores of each row, in order. Returns how many rows."""
-        keep = list(dict.fromkeys(keep))
-        names = [f"{label}_score" for label in self._run.config.data.labels]
+        keep, scorer = list(dict.fromkeys(keep)), self._scorer
+        names = [f"{label}_score" for label in scorer.labels]
         if clash := set(keep) & set(names):
             raise UserError(f"--keep {min(clash)} has the name of a score column. Rename it.")
         batches = (
             pa.record_batch(
-                [*chunk.batch.select(keep).columns, *self._scores(chunk).T], keep + names
+                [*chunk.batch.select(keep).columns, *scorer._scores(scorer._encode(chunk)).T],
+                keep + names,
             )
-            for chunk in _chunks(self._run, files, keep, "to keep")
+            for chunk in self._chunks(files, dict.fromkeys(keep, "to keep"))
         )
-        return _write(batches, out)
+        return write_scores(batches, out)
 
-    def _scores(self, chunk: Chunk) -> NDArray[np.float64]:
-        with torch.no_grad():
-            logits = [
-                self._run.model(batch.dense, batch.sparse) for batch in self._batches(chunk, [])
-            ]
-        return torch.cat(logits).double().sigmoid().numpy()
-
-    def _batches(self, chunk: Chunk, labels: list[str]) -> Loader:
-        encoder = self._run.encoder
-        rows = encoder.encode(chunk, labels)
-        columns = [*rows.ids.T, *(ids for ids, _ in rows.lists)]
-        for name, ids in zip(encoder.table_rows, columns, strict=True):
-            if name in self._ids:
-                self._ids[name] += np.array([len(ids), np.count_nonzero(ids == 0)])
-        return Loader(rows, encoder.shape, SCORING_BATCH)
-
-
-def _write(batches: Iterator[pa.RecordBatch], out: Path) -> int:
-    first, count = next(batches), 0
-    kind = pyarrow.csv.CSVWriter if out.suffix.lower() == ".csv" else pyarrow.parquet.ParquetWriter
-    out.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with atomic(out) as scratch, scratch.open("wb") as file, kind(file, first.schema) as writer:
-            for batch in itertools.chain([first], batches):
-                if batch.schema != first.schema:
-                    raise pa.ArrowInvalid("their types differ between the files")
-                writer.write_batch(batch)
-                count += batch.num_rows
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise UserError(
-            f"The kept columns cannot go into {out.name}: {error}. Score each file by itself to "
-            "Parquet, or keep other columns."
-        ) from None
-    return count
-
-
-def _chunks(
-    run: SavedRun, files: Sequence[Path], extra: list[str], purpose: str
-) -> Iterator[Chunk]:
-    """The model's inputs and the `extra` columns. Every file is checked before any is read."""
-    sources = [Source(file, run.config.data, run.columns) for file in files]
-    for source in sources:
-        check_same_shape(source, run.columns, run.headerless)
-        source.require(run.encoder.columns, "for the model to read")
-        source.require(extra, purpose)
-    for source in sources:
-        yield from source.chunks(list(dict.fromkeys([*run.encoder.columns, *extra])))
+    def _chunks(self, files: Sequence[Path], extra: dict[str, str]) -> Iterator[Chunk]:
+        """The model's inputs and the `extra` columns. Every file is checked before any is read."""
+        saved = self._saved
+        names = list(dict.fromkeys([*saved.encoder.columns, *extra]))
+        unread = [name for name in saved.columns if name not in extra]
+        sources = open_sources(files, saved.config.data, [*names, *unread])
+        for source in sources:
+            check_same_shape(source, saved.columns, saved.headerless)
+            source.require(saved.encoder.columns, "for the model to read")
+            for name, purpose in extra.items():
+                source.require([name], purpose)
+        for source in sources:
+            for chunk in source.chunks(names, self.skipped):
+                if len(chunk := self.skipped.sound(chunk, saved.encoder.encode)):
+                    yield chunk

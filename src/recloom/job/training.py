@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -15,16 +15,17 @@ from recloom.errors import UserError
 from recloom.job import ranks, run_folder
 from recloom.job.config import Config
 from recloom.job.device import explained_gpu_memory
-from recloom.job.hooks import JobHooks
+from recloom.job.hooks import JobHooks, chosen_hooks
 from recloom.job.inputs import Inputs
 from recloom.job.launch import Place
-from recloom.job.metrics import build_metrics, build_train_metrics
-from recloom.job.model import DIVERGED, SCORING_BATCH, Objective, RankingModel, build_model
+from recloom.job.metrics import build_metrics, build_train_metrics, check_metrics
+from recloom.job.model import build_model, model_class
+from recloom.job.notes import data_notes, leak_warnings
+from recloom.job.objective import DIVERGED, SCORING_BATCH, Objective
 from recloom.job.optimizers import build_optimizers, build_schedules
 from recloom.job.preparing import Ready, prepare
 from recloom.job.report.page import write_report
 from recloom.job.warm_start import EarlierRun
-from recloom.metrics import MetricSet
 from recloom.sharding import Plan
 from recloom.sharding.team import Team
 from recloom.train import Hook, Run, Trainer
@@ -32,6 +33,7 @@ from recloom.train import Hook, Run, Trainer
 
 @dataclass(frozen=True)
 class Outcome:
+    config: Config
     epochs: int
     best_epoch: int
     metrics: Mapping[str, float]  # of the best validation
@@ -39,50 +41,60 @@ class Outcome:
 
 
 class Frontend(Protocol):
-    """The command's side of a job. Only rank 0 uses it."""
+    """The user's side of a job. Only rank 0 uses it."""
 
     @property
     def inputs(self) -> Inputs: ...
-    def on_prepared(self, data: Prepared) -> None: ...
+    def note(self, text: str) -> None: ...
+    def warn(self, text: str) -> None: ...
     def on_planned(self, plan: Plan) -> None: ...
 
 
 def train(config: Config, folder: Path, resume: bool, place: Place, frontend: Frontend) -> Outcome:
     with ranks.joined(config, place) as team, ExitStack() as held, explained_gpu_memory():
-        metrics, hooks = team.together(lambda: (build_metrics(config), JobHooks(config, folder)))
+
+        def check_early() -> list[Hook]:
+            check_metrics(config)
+            model_class(config)
+            return chosen_hooks(config.run, folder)
+
+        def tell(data: Prepared, reused: bool) -> None:
+            for text in data_notes(frontend.inputs.config, data, reused):
+                frontend.note(text)
+            for text in leak_warnings(frontend.inputs.config, data):
+                frontend.warn(text)
 
         def lock_and_prepare() -> dict[str, Any]:
             inputs = frontend.inputs
             held.enter_context(run_folder.writing_to(folder, resume))
-            return prepare(inputs, folder, frontend.on_prepared)
+            if inputs.store is not None:
+                held.callback(inputs.store.trim)
+            return prepare(inputs, folder, place.by_torchrun, tell)
 
+        chosen = team.together(check_early)
         message = team.on_first(lock_and_prepare)
-        ready = team.together(lambda: Ready.open(folder, message))
+        ready = team.together(lambda: Ready.open(message))
+        hooks = JobHooks(ready.config, folder, chosen)
         rewrite = _OnStart(lambda: run_folder.write_config(folder, ready.config, frontend.inputs))
-        run = _fit(ready, team, [rewrite, *hooks.all], metrics, resume, frontend)
+        run = _fit(ready, team, [rewrite, *hooks.all], resume, frontend)
         team.on_first(lambda: str(write_report(folder)))
     best, limit = hooks.best.state, hooks.time_limit
     if not best.epoch:  # it was lost, and the resumed run had no validation left to replace it
         raise UserError(f"{folder} has no validated model. Resume it with more --epochs.")
-    return Outcome(run.epoch, best.epoch, best.metrics, limit is not None and limit.reached)
+    return Outcome(
+        ready.config, run.epoch, best.epoch, best.metrics, limit is not None and limit.reached
+    )
 
 
-def _fit(
-    ready: Ready,
-    team: Team,
-    hooks: list[Hook],
-    metrics: MetricSet,
-    resume: bool,
-    frontend: Frontend,
-) -> Run:
+def _fit(ready: Ready, team: Team, hooks: list[Hook], resume: bool, frontend: Frontend) -> Run:
     config, settings = ready.config, ready.config.training
     outer, model = _initial_model(ready, team, frontend)
     trainer = Trainer(
         outer,
-        Objective(config.data.labels).step,
+        Objective(config, ready.shape, ready.mean_weight, team.device).step,
         build_optimizers(settings, model),
         hooks=hooks,
-        metrics=metrics,
+        metrics=build_metrics(config),
         train_metrics=build_train_metrics(config),
         schedule=build_schedules(config.schedule),
         accumulate=settings.accumulate,
@@ -114,23 +126,20 @@ class _OnStart(Hook):
         self._action()
 
 
-def _initial_model(ready: Ready, team: Team, frontend: Frontend) -> tuple[nn.Module, RankingModel]:
+def _initial_model(ready: Ready, team: Team, frontend: Frontend) -> tuple[nn.Module, nn.Module]:
     """What the trainer takes, and the model in it."""
     config = ready.config
 
-    def build() -> RankingModel:
+    def build() -> nn.Module:
         torch.manual_seed(config.training.seed)
-        model = build_model(config, ready.shape)
-        # Starting at each label's average spares a rare label its first epochs.
-        model.head.bias.detach().copy_(torch.tensor(ready.log_odds))
-        return model
+        return build_model(config, ready.shape)
 
     outer: nn.Module
     if team.size == 1:
         outer = model = build().to(team.device)
     else:
         outer = ranks.sharded(build, config, ready.shape, ready.train, team)
-        model = cast(RankingModel, outer.module)
+        model = outer.module
         if team.rank:
             torch.manual_seed(config.training.seed + team.rank)  # for dropout
         else:

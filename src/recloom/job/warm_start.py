@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from torch import nn
+
 from recloom.data.encoder import Encoder
 from recloom.embedding.region import Region
 from recloom.job.config import Config
 from recloom.job.continuing import check_fits, stored_config
-from recloom.job.model import RankingModel
 from recloom.job.run_files import damaged_error
 from recloom.job.run_folder import read_encoder, read_weights
 from recloom.train.storage.shards import tables_of
@@ -22,7 +23,7 @@ class EarlierRun:
     def encoder(self) -> Encoder:
         return read_encoder(self._folder, self._config)
 
-    def initialise(self, model: RankingModel) -> None:
+    def initialise(self, model: nn.Module) -> None:
         """Each new id starts as the unknown id, so the model starts by scoring as it did before."""
         tables = tables_of(model)
         for name, own in model.state_dict().items():

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from recloom.embedding import EmbeddingCollection, SparseBatch
-from recloom.models.layers import feature_dims, mlp
+from recloom.models.layers import Dropout, feature_dims, mlp
 
 
 class DCNv2(nn.Module):
@@ -40,7 +40,7 @@ class DCNv2(nn.Module):
         super().__init__()
         width = sum(feature_dims(embeddings)) + dense_features
         rank = min(cross_rank, width)
-        self.embeddings, self.dropout = embeddings, nn.Dropout(dropout)
+        self.embeddings, self.dropout = embeddings, Dropout(dropout)
         self.cross = nn.ModuleList(
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             for _ in range(cross_layers)

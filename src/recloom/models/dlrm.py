@@ -12,7 +12,7 @@ from torch import nn
 
 from recloom.embedding import EmbeddingCollection, SparseBatch
 from recloom.models.interaction import interact
-from recloom.models.layers import feature_dims, mlp
+from recloom.models.layers import Dropout, common_dim, mlp, tower
 
 
 class DLRM(nn.Module):
@@ -38,19 +38,16 @@ class DLRM(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        dims = feature_dims(embeddings)
-        if len(set(dims)) > 1:
-            raise ValueError(f"DLRM needs tables of one dim, got {sorted(set(dims))}. Use DCNv2.")
-        self.embeddings, self.dropout = embeddings, nn.Dropout(dropout)
+        dim, features = common_dim(embeddings, "DLRM"), len(embeddings.features)
+        self.embeddings, self.dropout = embeddings, Dropout(dropout)
         # No ReLU after the last layer: dead units there would hide whole embedding columns.
-        widths = [max(dense_features, 1), *bottom]
-        self.bottom = mlp(widths).append(nn.Linear(widths[-1], dims[0]))
-        widths = [dims[0] + len(dims) * (len(dims) + 1) // 2, *hidden]
+        self.bottom = tower([max(dense_features, 1), *bottom], dim)
+        widths = [dim + features * (features + 1) // 2, *hidden]
         self.top = mlp(widths, dropout)
         self.head = nn.Linear(widths[-1], tasks)
 
     def forward(self, dense: torch.Tensor, sparse: SparseBatch) -> torch.Tensor:
-        numbers = self.bottom(dense if dense.shape[1] else dense.new_ones(len(dense), 1))
+        numbers = self.bottom(dense if dense.shape[1] else dense.new_ones(dense.shape[0], 1))
         products = interact(numbers, self.dropout(self.embeddings.pooled(sparse)))
         logits: torch.Tensor = self.head(self.top(products))
         return logits

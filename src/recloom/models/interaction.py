@@ -23,7 +23,7 @@ def interact(first: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
     )
-    fits = len(first) == len(others) and first.dim() == others.dim() == 2
+    fits = first.shape[0] == others.shape[0] and first.dim() == others.dim() == 2
     if watched or not (usual and fits) or others.shape[1] % first.shape[1]:
         return reference(first, others)
     joined: torch.Tensor = _OnCpu.apply(first, others)

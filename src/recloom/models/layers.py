@@ -3,19 +3,46 @@
 import itertools
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 
 from recloom.embedding import EmbeddingCollection
+
+
+class Dropout(nn.Dropout):
+    """On a CPU, PyTorch's draws cost as much as the matrix products. Here each serves 8 values."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        dropped = round(256 * self.p)
+        if (
+            not (self.training and input.is_cpu and 0 < dropped < 256)
+            or torch.compiler.is_compiling()
+        ):
+            return super().forward(input)
+        draws = torch.empty(-(-input.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+        kept = draws.view(torch.uint8)[: input.numel()].view(input.shape).ge_(dropped)
+        return input * kept.to(input.dtype).mul_(256 / (256 - dropped))
 
 
 def mlp(widths: Sequence[int], dropout: float = 0.0) -> nn.Sequential:
     """Linear layers through these widths, each followed by a ReLU."""
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
-        layers += [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)]
+        layers += [nn.Linear(inputs, outputs), nn.ReLU(), Dropout(dropout)]
     return nn.Sequential(*layers)
+
+
+def tower(widths: Sequence[int], outputs: int, dropout: float = 0.0) -> nn.Sequential:
+    """An MLP, then a linear layer."""
+    return mlp(widths, dropout).append(nn.Linear(widths[-1], outputs))
 
 
 def feature_dims(embeddings: EmbeddingCollection) -> list[int]:
     operator = embeddings.operator
     return [operator.tables[table].dim for table in operator.feature_table_map]
+
+
+def common_dim(embeddings: EmbeddingCollection, model: str) -> int:
+    if len(dims := sorted(set(feature_dims(embeddings)))) > 1:
+        raise ValueError(f"{model} needs tables of one dim, got {dims}. Use DCNv2.")
+    return dims[0]

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from recloom._files import write_text
 from recloom.data.preparation import Prepared
+from recloom.data.vocabulary import Vocabulary
 from recloom.job.config import Config
+from recloom.job.model import table_dim
 from recloom.train import Run
 from recloom.train.hooks.best import TracksBest
 
@@ -21,24 +23,28 @@ _BLOCK = 1 << 20
 
 
 def data_facts(config: Config, data: Prepared) -> dict[str, Any]:
-    """The counts of rows and, for each table, its size and how often validation misses in it."""
+    """The counts of rows and, for each column, its tables' size and how often validation misses."""
     encoder, valid = data.encoder, data.valid
-    row_bytes = config.model.dim * getattr(torch, config.model.table_dtype).itemsize
-    columns = [*valid.ids.T, *(ids for ids, _ in valid.lists)]
-    tables = {}
-    for (name, rows), ids in zip(encoder.table_rows.items(), columns, strict=True):
-        known = sum(np.count_nonzero(ids[n : n + _BLOCK]) for n in range(0, len(ids), _BLOCK))
-        unseen = 1 - known / len(ids) if len(ids) and name in encoder.vocabularies else None
-        tables[name] = {"rows": rows, "bytes": rows * row_bytes, "unseen": unseen}
+    row_bytes = table_dim(config) * getattr(torch, config.model.table_dtype).itemsize
+    inputs = [*valid.ids.T, *(ids for ids, _ in valid.lists)]
+    tables: dict[str, dict[str, Any]] = {}
+    for (key, feature), ids in zip(encoder.features.items(), inputs, strict=True):
+        entry = tables.setdefault(feature.column, {"rows": 0, "bytes": 0, "unseen": None})
+        if feature.table == key:
+            entry["rows"] += encoder.shape.table_rows[key]
+            entry["bytes"] = entry["rows"] * row_bytes
+        if len(ids) and isinstance(encoder.tables.get(feature.table), Vocabulary):
+            known = sum(np.count_nonzero(ids[n : n + _BLOCK]) for n in range(0, len(ids), _BLOCK))
+            entry["unseen"] = 1 - known / len(ids)
     return {"train_rows": len(data.train), "valid_rows": len(valid), "tables": tables}
 
 
 class BestCurves(TracksBest):
-    """Writes the best validation's metrics, and its ROC and calibration points for each task."""
+    """Writes the best validation's metrics, and its ROC and calibration points for `tasks`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, tasks: list[str]) -> None:
         super().__init__("loss", "min")
-        self._path = path
+        self._path, self._tasks = path, tasks
         self._bins: dict[str, NDArray[np.float64]] = {}  # rows, positives and predictions
 
     def on_start(self, run: Run) -> None:
@@ -51,10 +57,13 @@ class BestCurves(TracksBest):
     def on_step(self, run: Run) -> None:
         if run.phase != "valid" or (batch := run.last_batch) is None:
             return
-        for task, labels in batch.target.items():
-            p, y = (values[~labels.isnan()].cpu() for values in (batch.output[task], labels))
+        weights = batch.sample.weights
+        for task in self._tasks:
+            known = ~batch.target[task].isnan()
+            p, y = (values[task][known].cpu() for values in (batch.output, batch.target))
+            w = torch.ones_like(p) if weights is None else weights[known].cpu()
             place = ((p.logit() / _LARGEST_LOGIT + 1) * (_BINS / 2)).clamp(0, _BINS - 1).long()
-            sums = [np.bincount(place, weights, _BINS) for weights in (None, y, p)]
+            sums = [np.bincount(place, values, _BINS) for values in (w, w * y, w * p)]
             self._bins[task] = self._bins.get(task, 0) + np.array(sums, np.float64)
 
     def _on_best(self, run: Run) -> None:
@@ -85,7 +94,7 @@ def _roc(bins: NDArray[np.float64]) -> list[Any]:
 def _calibration(bins: NDArray[np.float64]) -> list[Any]:
     """Points (mean prediction, share of positives), for groups of about as many rows each."""
     before = bins[0].cumsum() - bins[0]
-    group = (before * _CALIBRATION_POINTS // max(bins[0].sum(), 1)).astype(int)
+    group = (before * _CALIBRATION_POINTS // (bins[0].sum() or 1)).astype(int)
     rows, positives, predictions = (np.bincount(group, sums) for sums in bins)
     used = rows > 0
     return list((np.stack([predictions, positives], 1)[used] / rows[used, None]).tolist())

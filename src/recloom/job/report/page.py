@@ -13,6 +13,7 @@ from recloom._files import write_text
 from recloom._units import bytes_text
 from recloom.errors import UserError
 from recloom.job import run_files
+from recloom.job.config import MODEL_TITLES
 from recloom.job.config_reader import read_config
 from recloom.job.report.charts import Points, chart, key
 from recloom.profiler import summarize
@@ -39,6 +40,9 @@ class _Report:
         self._data = run_files.read_manifest(folder)["facts"]
         self._config = read_config(folder / run_files.CONFIG)
         self._tasks = self._config.data.labels
+        self._kinds: dict[str, list[str]] = {}
+        for task in self._tasks:
+            self._kinds.setdefault(self._config.labels[task].kind, []).append(task)
         best, history = folder / run_files.BEST, folder / run_files.HISTORY
         self._best = json.loads(best.read_bytes()) if best.exists() else None
         # What follows the last line break is still being written.
@@ -68,7 +72,7 @@ class _Report:
         return self._series("step", "rows_per_second") or self._series("train", "rows_per_second")
 
     def _results(self) -> Iterator[str]:
-        model = {"dcn": "DCN-v2", "dlrm": "DLRM"}[self._config.model.name]
+        model = MODEL_TITLES.get(self._config.model.name, self._config.model.name)
         text = f"{model}, trained on {self._data['train_rows']:,} rows and validated on "
         text += f"{self._data['valid_rows']:,}. "
         if self._best is None:
@@ -76,26 +80,31 @@ class _Report:
             return
         epoch, step = self._best["epoch"], self._best["step"]
         yield _note(text + f"The best model is from epoch {epoch}, step {step:,}.")
-        names, metrics = run_files.METRIC_TITLES, self._best["metrics"]
-        rows = [[task, *(_fixed(metrics[f"{task}/{m}"]) for m in names)] for task in self._tasks]
-        yield _table(["Label", *names.values()], rows)
+        for kind, tasks in self._kinds.items():
+            names, metrics = run_files.METRIC_TITLES[kind], self._best["metrics"]
+            rows = [[task, *(_fixed(metrics[f"{task}/{m}"]) for m in names)] for task in tasks]
+            yield _table(["Label", *names.values()], rows)
 
     def _learning(self) -> Iterator[str]:
         best = self._best and self._best["step"]
         losses = {"training": self._series("train", "loss")}
         losses["validation"] = self._series("valid", "loss")
-        aucs = {task: self._series("valid", f"{task}/auc") for task in self._tasks}
+        headlines = []
+        for kind, tasks in self._kinds.items():
+            title = run_files.METRIC_TITLES[kind][name := run_files.HEADLINES[kind]]
+            series = {task: self._series("valid", f"{task}/{name}") for task in tasks}
+            headlines.append(chart(f"Validation {title}", ("Step", title), series, mark=best))
         rates = {"": self._rates()}
         yield "<h2>Learning curves</h2>"
         yield _note("The dashed line marks the best model.") if best else ""
         yield _figures(
             chart("Loss", ("Step", "Mean loss"), losses, mark=best),
-            chart("Validation AUC", ("Step", "AUC"), aucs, mark=best),
+            *headlines,
             chart("Throughput", ("Step", "Rows a second"), rates, from_zero=True),
         )
 
     def _curves(self) -> Iterator[str]:
-        if self._best is None:
+        if self._best is None or not (tasks := self._kinds.get("binary")):
             return
         kinds = {
             "roc": ("ROC", ("False positive rate", "True positive rate")),
@@ -105,10 +114,10 @@ class _Report:
         yield _figures(
             *(
                 chart(f"{title}: {task}", axes, {"": self._best[kind][task]}, diagonal=True)
-                for task in self._tasks
+                for task in tasks
                 for kind, (title, axes) in kinds.items()
             ),
-            paired=len(self._tasks) > 1,
+            paired=len(tasks) > 1,
         )
 
     def _columns(self) -> Iterator[str]:

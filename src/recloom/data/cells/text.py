@@ -1,0 +1,121 @@
+"""Cells as text, in one spelling whatever their stored type."""
+
+import unicodedata
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from recloom.data.chunk import Chunk
+
+# In numbers, times and labels only. As an id, "NA" is as good a value as any other.
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "\\n")
+_MISSING = pa.array(MISSING_WORDS, pa.large_string())
+_BOOLEANS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
+_EXPONENT_PATTERN = r"^-?\d(\.\d+)?[eE]\+\d+$"  # hex never has the sign
+
+
+def read_text(chunk: Chunk, name: str) -> pa.Array:
+    try:
+        return as_text(chunk.batch[name])
+    except pa.ArrowException:
+        raise chunk.wrong_type(name, "a single value") from None
+
+
+def as_text(values: pa.Array) -> pa.Array:
+    """Trimmed text: the same for 7, 7.0 and "7.0", and for True and "TRUE". Missing is empty."""
+    values = decoded(values)
+    if pa.types.is_floating(values.type):
+        values = _whole_as_integers(values, values.cast(pa.float64()))
+    elif pa.types.is_fixed_size_binary(values.type) or pa.types.is_binary(values.type):
+        values = _from_bytes(values)
+    text = values if values.type == pa.large_string() else values.cast(pa.large_string())
+    text = text.fill_null("") if text.null_count else text
+    # One look at all the bytes usually shows that no cell needs the work below.
+    content = content_of(text)
+    if content.isalnum():
+        return _lower_booleans(text, content)
+    text = _lower_booleans(pc.utf8_trim_whitespace(text), content)
+    if b".0" in content:
+        text = pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
+    if b"e+" in content or b"E+" in content:  # as R writes 100000
+        written = pc.if_else(matches(text, _EXPONENT_PATTERN), text, "0.5")
+        text = _whole_as_integers(text, written.cast(pa.float64()))
+    if not content.isascii() and not unicodedata.is_normalized("NFC", content.decode()):
+        composed = [unicodedata.normalize("NFC", cell) for cell in text.to_pylist()]
+        text = pa.array(composed, pa.large_string())
+    return text
+
+
+def decoded(values: pa.Array) -> pa.Array:
+    if isinstance(values, pa.ExtensionArray):
+        return values.storage
+    return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+
+
+def _from_bytes(values: pa.Array) -> pa.Array:
+    """Old writers store text as bytes. Bytes that are not text, such as a UUID's, become hex."""
+
+    def spelt(cell: bytes) -> str:
+        try:
+            return cell.decode()
+        except UnicodeDecodeError:
+            return cell.hex()
+
+    try:
+        return values.cast(pa.large_binary()).cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return pa.array([spelt(cell or b"") for cell in values.to_pylist()], pa.large_string())
+
+
+def _whole_as_integers(values: pa.Array, floats: pa.Array) -> pa.Array:
+    """Arrow would write a large whole number with an exponent."""
+    numbers = as_numpy(floats)
+    whole = (numbers == np.floor(numbers)) & (np.abs(numbers) <= 2.0**53)
+    integers = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.large_string())
+    if whole.all():
+        return integers
+    others = pc.if_else(np.isnan(numbers), "", values.cast(pa.large_string()))
+    return pc.if_else(whole, integers, others)
+
+
+def _lower_booleans(text: pa.Array, content: bytes) -> pa.Array:
+    if not any(word in content for word in (b"Tr", b"TR", b"Fa", b"FA")):
+        return text
+    return pc.if_else(pc.is_in(text, _BOOLEANS), pc.ascii_lower(text), text)
+
+
+def content_of(text: pa.Array) -> bytes:
+    """The bytes of all the cells of a `large_string` array."""
+    _, offsets, data = text.buffers()
+    if data is None or not len(text):
+        return b""
+    bounds = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
+    return bytes(memoryview(data)[bounds[0] : bounds[-1]])
+
+
+def rounded_ids(values: pa.Array, text: pa.Array) -> NDArray[np.bool_] | None:
+    """Which ids went through a float that could not hold all of their digits, if any did."""
+    if pa.types.is_floating((values := decoded(values)).type):
+        digits = {16: 11, 32: 24, 64: 53}[values.type.bit_width]
+        lost = np.abs(as_numpy(values.cast(pa.float64()))) > 2.0**digits
+    elif b"+" in content_of(text):
+        lost = matches(text, r"^-?\d\.\d+[eE]\+(1[5-9]|[2-9]\d)$")
+    else:
+        return None
+    return lost if lost.any() else None
+
+
+def is_missing(text: pa.Array) -> NDArray[np.bool_]:
+    return as_numpy(pc.is_in(pc.ascii_lower(text), _MISSING))
+
+
+def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:
+    return as_numpy(pc.match_substring_regex(text, pattern).fill_null(False))
+
+
+def as_numpy(values: pa.Array) -> NDArray[Any]:
+    array: NDArray[Any] = values.to_numpy(zero_copy_only=False)
+    return array

@@ -1,0 +1,148 @@
+"""Cells as times: seconds since 1970, in UTC where a cell gives its zone."""
+
+import calendar
+import contextlib
+import re
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from recloom.data.cells.numbers import plain_numbers
+from recloom.data.cells.text import MISSING_WORDS, as_numpy, decoded, read_text
+from recloom.data.chunk import Chunk
+from recloom.data.options import setting
+from recloom.errors import UserError
+
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_MONTH = rf"(?P<name>{'|'.join(_MONTHS)})[a-z]{{0,6}}\.?"
+_DAY = r"(?P<day>\d\d?)(st|nd|rd|th|\.)?"
+_ZONES = {"": 0, "z": 0, "utc": 0, "gmt": 0, "cet": 1, "cest": 2}
+_ZONES |= {"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7}
+_CLOCK = (
+    r"(?P<hour>\d\d?):(?P<minute>\d\d)(:(?P<second>\d\d([.,]\d+)?))?\s?((?P<half>[ap])\.?m\.?)?"
+)
+_ZONE = rf"\s?(?P<zone>{'|'.join(_ZONES)})\s?((?P<sign>[+-])(?P<ahead>\d\d?):?(?P<more>\d\d)?)?"
+_TIME = rf"((t|[ ,:_]+| at ){_CLOCK}{_ZONE})?"
+_LAYOUTS = [
+    re.compile(rf"((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?{layout}", re.ASCII)
+    for layout in (
+        rf"(?P<year>\d{{4}})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?){_TIME}",
+        rf"(?P<first>\d\d?)(?P<mark>[-/.])(?P<next>\d\d?)(?P=mark)(?P<year>\d\d(\d\d)?){_TIME}",
+        rf"{_DAY}[-/ ]?{_MONTH}[-/, ]*(?P<year>\d\d(\d\d)?){_TIME}",
+        rf"{_MONTH} +{_DAY},? (?P<year>\d{{4}}){_TIME}",
+        rf"{_MONTH} +{_DAY} {_CLOCK}{_ZONE} (?P<year>\d{{4}})",
+        r"(?P<year>(19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)"
+        rf"([t_ -]?(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d(\.\d+)?){_ZONE})?",
+        rf"{_CLOCK}{_ZONE}",
+    )
+]
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+class OrderError(ValueError):
+    """Nothing says whether the day or the month comes first."""
+
+
+def is_time(type: pa.DataType) -> bool:
+    return bool(pa.types.is_timestamp(type) or pa.types.is_date(type))
+
+
+def read_times(chunk: Chunk, name: str, format: str) -> NDArray[np.float64]:
+    """Missing times are NaN."""
+    if is_time((values := decoded(chunk.batch[name])).type):
+        return _seconds(values)
+    text = read_text(chunk, name)
+    if "%" not in format and (quick := _quickly(text)) is not None:
+        return quick
+    encoded = pc.dictionary_encode(text)
+    codes, seconds = as_numpy(encoded.indices), np.full(len(encoded.dictionary), np.nan)
+    for code, cell in enumerate(encoded.dictionary.to_pylist()):
+        try:
+            if cell.lower() not in MISSING_WORDS:
+                seconds[code] = parse_time(cell, format)
+        except OrderError:
+            raise UserError(chunk.describe(name, codes == code, which_order(name))) from None
+        except ValueError:
+            seconds[code] = np.inf
+    if (bad := np.isinf(times := seconds.take(codes))).any():
+        how = "" if format == "auto" else f" in the format {format}"
+        option = setting(name, "%d.%m.%Y", "format")
+        problem = f"is not a time{how}. Mend or empty the cell, or give its pattern, as in {option}"
+        raise chunk.bad(name, bad, problem)
+    return times
+
+
+def which_order(name: str) -> str:
+    day, month = (setting(name, order, "format") for order in ("dmy", "mdy"))
+    return f"may begin with the day or the month. Add {day} or {month}"
+
+
+def _seconds(values: pa.Array) -> NDArray[np.float64]:
+    values = values.cast(pa.timestamp("ms")) if pa.types.is_date(values.type) else values
+    counts = as_numpy(values.cast(pa.int64()).cast(pa.float64(), safe=False))
+    return _to_milliseconds(counts / _PER_SECOND[values.type.unit])
+
+
+def _to_milliseconds(seconds: NDArray[np.float64]) -> NDArray[np.float64]:
+    """So that each spelling and unit gives the same float."""
+    return np.round(seconds, 3)
+
+
+def _quickly(text: pa.Array) -> NDArray[np.float64] | None:
+    """A whole column in ISO 8601, or of counts since 1970."""
+    if (numbers := plain_numbers(text)) is not None:
+        seconds = from_epoch(numbers)
+        return seconds if np.array_equal(np.isnan(seconds), np.isnan(numbers)) else None
+    cells = pc.if_else(pc.equal(text, ""), None, text)
+    for type in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        with contextlib.suppress(pa.ArrowInvalid):
+            cells[:64].cast(type)  # each failure is slow
+            return _seconds(cells.cast(type))
+    return None
+
+
+def from_epoch(counts: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The unit is the one that gives a time from 1973 to 2286. NaN if none does, and 0 stays 0."""
+    seconds = np.where(counts == 0, 0.0, np.nan)
+    for unit in _PER_SECOND.values():
+        seconds = np.where((counts >= 1e8 * unit) & (counts < 1e10 * unit), counts / unit, seconds)
+    return _to_milliseconds(seconds)
+
+
+def fields_of(cell: str) -> dict[str, str] | None:
+    """The parts of a cell that is laid out like a time."""
+    cell = cell.lower().replace("\u202f", " ")
+    found = next(filter(None, (layout.fullmatch(cell) for layout in _LAYOUTS)), None)
+    return None if found is None else {key: x for key, x in found.groupdict().items() if x}
+
+
+def parse_time(cell: str, format: str) -> float:
+    if "%" in format:
+        try:
+            moment = datetime.strptime(cell, format)
+        except re.error as error:
+            raise ValueError from error
+        return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), 3)
+    if (parts := fields_of(cell)) is None:
+        if np.isnan(seconds := from_epoch(np.array(float(cell)))):
+            raise ValueError
+        return float(seconds)
+    if "first" in parts:
+        if format == "auto" and parts["mark"] != ".":
+            raise OrderError
+        keys = ("month", "day") if format == "mdy" else ("day", "month")
+        parts |= dict(zip(keys, (parts["first"], parts["next"]), strict=True))
+    year, hour = int(parts.get("year", 1970)), int(parts.get("hour", 0))
+    year += 0 if year > 99 else 2000 if year < 69 else 1900
+    month = _MONTHS.index(parts["name"]) + 1 if "name" in parts else int(parts.get("month", 1))
+    if "half" in parts and hour <= 12:
+        hour = hour % 12 + 12 * (parts["half"] == "p")
+    moment = datetime(year, month, int(parts.get("day", 1)), hour, int(parts.get("minute", 0)))
+    ahead = 3600 * int(parts.get("ahead", 0)) + 60 * int(parts.get("more", 0))
+    ahead = (-ahead if parts.get("sign") == "-" else ahead) + 3600 * _ZONES[parts.get("zone", "")]
+    if (second := float(parts.get("second", "0").replace(",", "."))) >= 61:
+        raise ValueError
+    return round(calendar.timegm(moment.timetuple()) + second - ahead, 3)

@@ -1,0 +1,90 @@
+"""Consecutive rows of a file, which know their place in it for the sake of errors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from recloom.data.options import setting
+from recloom.errors import UserError
+
+Mask = NDArray[np.bool_]
+Place = Callable[[int], str]  # from a row of a chunk to its file and line
+
+SKIP_HINT = "To leave such rows out, add --set data.bad_rows=skip."
+
+
+@dataclass
+class Habits:
+    """What a file has shown of how it writes numbers."""
+
+    decimal: str = "."  # where a column does not show it; empty if that would be a guess
+    decimals: dict[str, str] = field(default_factory=dict)  # by column
+
+
+class BadRows(UserError):
+    """Some rows of a chunk are malformed. The message describes the first."""
+
+    def __init__(self, message: str, rows: Mask) -> None:
+        super().__init__(f"{message} {SKIP_HINT}")
+        self.description, self.rows = message, rows
+
+
+@dataclass(frozen=True)
+class Chunk:
+    batch: pa.RecordBatch
+    place: Place
+    habits: Habits = field(default_factory=Habits)
+
+    def __len__(self) -> int:
+        return int(self.batch.num_rows)
+
+    def only(self, rows: Mask) -> "Chunk":
+        if rows.all():
+            return self
+        place, kept = self.place, np.flatnonzero(rows)
+        return replace(self, batch=self.batch.filter(rows), place=lambda row: place(int(kept[row])))
+
+    def describe(self, name: str, rows: Any, problem: str) -> str:
+        """A sentence on the first of these rows' cells."""
+        first = int(np.argmax(np.asarray(rows)))
+        value = self.batch[name][first].as_py()
+        shown = "" if value is None else str(value)[:80]
+        return f"{self.place(first)}, column {name!r}: {shown!r} {problem}."
+
+    def bad(self, name: str, rows: Any, problem: str) -> BadRows:
+        return BadRows(self.describe(name, rows, problem), np.asarray(rows, np.bool_))
+
+    def wrong_type(self, name: str, wanted: str) -> UserError:
+        return UserError(
+            f"{self.place(0)}: column {name!r} holds {self.batch[name].type}, which cannot be read "
+            f"as {wanted}. Convert the column, or train with {setting(name, 'ignored')}."
+        )
+
+
+@dataclass
+class Skipped:
+    """Stops at a malformed row or, if that is `allowed`, counts it."""
+
+    allowed: bool
+    rows: int = 0
+    first: str = ""
+
+    def add(self, description: str, rows: int = 1) -> None:
+        if not self.allowed:
+            raise UserError(f"{description} {SKIP_HINT}")
+        self.rows, self.first = self.rows + rows, self.first or description
+
+    def sound(self, chunk: Chunk, read: Callable[[Chunk], object]) -> Chunk:
+        """Where skipping is allowed, the rows that `read` takes without complaint."""
+        while self.allowed and len(chunk):
+            try:
+                read(chunk)
+                break
+            except BadRows as error:
+                self.add(error.description, int(error.rows.sum()))
+                chunk = chunk.only(~error.rows)
+        return chunk

@@ -1,0 +1,107 @@
+"""CSV, TSV and their kin."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.csv
+
+from recloom.data import limits
+from recloom.data.chunk import Place, Skipped
+from recloom.data.formats.dialect import Dialect
+from recloom.data.formats.records import Grammar, Record, unquoted
+from recloom.data.formats.text import TextFile, too_long
+from recloom.errors import UserError
+
+
+class Delimited:
+    def __init__(self, text: TextFile, dialect: Dialect, names: Sequence[str]) -> None:
+        self._text, self.dialect = text.after(dialect.lines_above), dialect
+        self._grammar = Grammar(dialect.delimiter, dialect.quotes)
+        self._numbered = [f"c{position}" for position in range(dialect.width)]
+        self.names = dialect.header or list(names) or self._numbered
+        if len(self.names) != dialect.width:
+            raise UserError(
+                f"{text.path} has {dialect.width} columns, but data.names lists {len(names)}. "
+                "Name each column once."
+            )
+
+    def read(
+        self, positions: Sequence[int], skipped: Skipped
+    ) -> Iterator[tuple[list[pa.Array], Place]]:
+        rest, first = b"", 0  # a row whose quotes go on into the next block, and its line
+        for block, line in itertools.chain(self._text.blocks(), [(b"", 0)]):
+            last, block, line = not block, rest + block, first if rest else line
+            if not block:
+                break
+            if (columns := self._regular(block, positions)) is not None:
+                rest, place = b"", self._place(block, line)
+            else:
+                rows, unfinished = self._irregular(block, line, last, skipped)
+                rest = b"" if unfinished is None else block[unfinished.start :]
+                first = line + (0 if unfinished is None else unfinished.line)
+                cells = [row.cells for row in rows if row.cells is not None]
+                columns = [pa.array([x[at] for x in cells], pa.large_string()) for at in positions]
+                place = self._place(block, line, [row.line for row in rows])
+            yield columns if self.dialect.quotes else [*map(unquoted, columns)], place
+
+    def _regular(self, block: bytes, positions: Sequence[int]) -> list[pa.Array] | None:
+        # With one column, Arrow would take a line of spaces for a row. It also drops a BOM.
+        if self.dialect.width == 1 or block[0] == 0xEF or not self._grammar.is_regular(block):
+            return None
+        names = [self._numbered[position] for position in positions]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(block),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(block) + 1, column_names=self._numbered
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.dialect.delimiter,
+                    quote_char=self.dialect.quotes and '"',
+                    newlines_in_values=self.dialect.quotes and b'"' in block,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=dict.fromkeys(names, pa.large_string()),
+                    include_columns=names,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        return [x.chunk(0) if x.num_chunks == 1 else x.combine_chunks() for x in table.columns]
+
+    def _irregular(
+        self, block: bytes, line: int, last: bool, skipped: Skipped
+    ) -> tuple[list[Record], Record | None]:
+        """The sound rows, and the row that the block does not finish."""
+        rows: list[Record] = []
+        for row in self._grammar.records(block):
+            where = f"{self._text.path}, line {line + row.line}"
+            if row.unfinished and not last:
+                if len(block) - row.start <= limits.ROW_BYTES:
+                    return rows, row
+                if not skipped.allowed:
+                    raise too_long(where)
+            if row.cells is None:
+                skipped.add(
+                    f"{where}: a quoted cell does not end at a quote. Double any quote inside it "
+                    "or, if quotes are plain text in this file, use --set data.quotes=false."
+                )
+            elif len(row.cells) == self.dialect.width:
+                rows.append(row)
+            elif any(map(bytes.strip, row.cells)):
+                option = "" if self.dialect.quotes else " and --set data.quotes=true"
+                skipped.add(
+                    f"{where}: expected {self.dialect.width} cells, as in the first row, but found "
+                    f"{len(row.cells)}. Mend that line; a cell that holds the delimiter or a line "
+                    f"break needs quotes{option}."
+                )
+        return rows, None
+
+    def _place(self, block: bytes, line: int, lines: list[int] | None = None) -> Place:
+        def place(row: int) -> str:
+            own = lines or [record.line for record in self._grammar.records(block)]
+            return f"{self._text.path}, line {line + own[row]}"
+
+        return place

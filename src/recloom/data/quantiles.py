@@ -1,0 +1,74 @@
+"""A number's rank among the training rows, which no outlier or choice of unit disturbs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recloom._compiler import loop
+
+Floats = NDArray[np.float64]
+
+_FINE_BINS = 255
+
+
+@loop
+def _count_below(edges: Floats, numbers: Floats, counts: NDArray[np.int64]) -> None:
+    """`np.searchsorted` without branches, which unsorted numbers would mispredict."""
+    for index in range(len(numbers)):
+        low, size = 0, len(edges)
+        while size > 1:
+            half = size >> 1
+            low += half * (edges[low + half - 1] < numbers[index])
+            size -= half
+        counts[index] = low + (size == 1 and edges[low] < numbers[index])
+
+
+def _below(edges: Floats, numbers: Floats) -> NDArray[np.int64]:
+    counts = np.empty(len(numbers), np.int64)
+    # One kind of array, so that the loop is compiled once.
+    _count_below(edges, np.require(numbers, np.float64, ["C", "W"]), counts)
+    return counts
+
+
+def binned(edges: Floats, numbers: Floats) -> NDArray[np.int64]:
+    """Counted from 1; a missing number is 0."""
+    return _below(edges, numbers) + ~np.isnan(numbers)
+
+
+@dataclass(frozen=True)
+class Quantiles:
+    values: Floats
+    ranks: Floats  # of those values, from 0 to 1
+    edges: Floats  # between bins
+    # Coarse bins learn a trend from few rows, and fine ones the values that depart from it.
+    fine_edges: Floats
+
+    @classmethod
+    def fit(cls, sample: Floats, bins: int) -> "Quantiles":
+        ordered = np.sort(sample[np.isfinite(sample)])
+        if not len(ordered):
+            ordered = np.zeros(1)
+        values, counts = np.unique(ordered, return_counts=True)
+        # An edge on a value would let float32's rounding move that value to the next bin.
+        middles = values[:-1] / 2 + values[1:] / 2
+        edges, fine = (_edges(middles, counts, count) for count in (max(bins, 1), _FINE_BINS))
+        if len(values) > max(bins, 1):
+            values = np.unique(ordered[np.linspace(0, len(ordered) - 1, 257).astype(int)])
+        below, through = ordered.searchsorted(values), ordered.searchsorted(values, "right")
+        ranks = (below + through) / (2 * len(ordered))
+        return cls(values, ranks, edges, fine if len(fine) > 1.5 * len(edges) else np.empty(0))
+
+    def scaled(self, numbers: Floats) -> Floats:
+        """Between -1 and 1; a missing number is 0."""
+        ranks = np.interp(numbers, self.values, self.ranks)
+        return np.where(np.isnan(numbers), 0, 2 * ranks - 1)
+
+
+def _edges(middles: Floats, counts: NDArray[np.int64], bins: int) -> Floats:
+    if len(counts) <= bins:
+        return middles
+    # A value that fills many bins, as 0 often does, keeps one; the rest go to the others.
+    mass = np.minimum(counts, counts.sum() / bins).cumsum()
+    cuts = mass.searchsorted(np.linspace(0, mass[-1], bins + 1)[1:-1])
+    return np.unique(middles[cuts.clip(max=len(middles) - 1)])

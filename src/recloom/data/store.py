@@ -1,0 +1,83 @@
+"""Keeping prepared data between runs, under a name that says all that it was made from."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_ENTRY = re.compile(r"[0-9a-f]{40}(\.\w+\.partial)?")  # nothing else in the folder is ever removed
+_JUST_USED, _ABANDONED = 60, 86_400  # seconds
+
+
+def usual_folder() -> Path:
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "recloom", "data"
+    )
+
+
+def digest(path: Path) -> str:
+    """Of the contents, since a copy or an edit can keep a file's size and time."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@functools.cache
+def _own_code() -> list[str]:
+    """Another version may read the same file differently."""
+    return [digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
+
+
+class Store:
+    def __init__(self, folder: Path, limit_bytes: float) -> None:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(f"{folder} is not writable")
+        self._folder, self._limit = folder.absolute(), limit_bytes
+
+    def entry(self, *made_from: object) -> Path:
+        """Where the entry is, or would be. `made_from` is anything that JSON can write."""
+        key = hashlib.sha256(json.dumps([_own_code(), made_from]).encode()).hexdigest()[:40]
+        with contextlib.suppress(OSError):
+            os.utime(self._folder / key)
+        return self._folder / key
+
+    @contextlib.contextmanager
+    def adding(self, entry: Path) -> Iterator[Path]:
+        """Yield an empty folder, which becomes the entry if the block succeeds."""
+        self.trim()
+        scratch = Path(tempfile.mkdtemp(".partial", f"{entry.name}.", self._folder))
+        try:
+            yield scratch
+            try:
+                scratch.rename(entry)
+            except OSError:
+                if not entry.is_dir():  # else another job has just made the same
+                    raise
+        finally:
+            discard(scratch)
+
+    def trim(self) -> None:
+        """Remove the longest unused entries beyond the limit. Jobs that have mapped one keep it."""
+        entries, total = [], 0
+        for path in self._folder.iterdir():
+            if _ENTRY.fullmatch(path.name):
+                with contextlib.suppress(OSError):  # another job is trimming too
+                    found = [part.stat() for part in (path, *path.rglob("*"))]
+                    age = time.time() - max(stat.st_mtime for stat in found)
+                    entries.append((age, sum(stat.st_size for stat in found), path))
+        for age, size, path in sorted(entries):
+            total += size
+            if age > _ABANDONED if path.suffix else total > self._limit and age > _JUST_USED:
+                discard(path)
+                total -= size
+
+
+def discard(entry: Path) -> None:
+    shutil.rmtree(entry, ignore_errors=True)

@@ -1,0 +1,35 @@
+"""Logistic regression (Richardson et al., 2007, "Predicting Clicks").
+
+one weight for each id and task -+- sum - logits
+numbers - linear ----------------+
+"""
+
+import torch
+from torch import nn
+
+from recloom.embedding import EmbeddingCollection, SparseBatch
+from recloom.models.layers import feature_dims
+
+
+class LogisticRegression(nn.Module):
+    """The baseline that shows what feature interactions are worth.
+
+    Args:
+        embeddings: Pooled tables whose dim is `tasks`.
+        dense_features: How many numbers a row has.
+        tasks: How many logits to give.
+    """
+
+    def __init__(
+        self, embeddings: EmbeddingCollection, dense_features: int, tasks: int = 1
+    ) -> None:
+        super().__init__()
+        if set(feature_dims(embeddings)) != {tasks}:
+            raise ValueError(f"Each id has one weight for each task. Give every table dim={tasks}.")
+        self.embeddings = embeddings
+        self.weight = nn.Parameter(torch.zeros(dense_features + 1, tasks))  # the last is the bias
+
+    def forward(self, dense: torch.Tensor, sparse: SparseBatch) -> torch.Tensor:
+        ids = self.embeddings.pooled(sparse).unflatten(1, (-1, self.weight.shape[1])).sum(1)
+        logits: torch.Tensor = ids + nn.functional.pad(dense, (0, 1), value=1) @ self.weight
+        return logits
