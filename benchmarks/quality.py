@@ -18,6 +18,7 @@ LABELS = {
     "ml100k": ["liked"],
     "movietweetings": ["liked", "disliked"],
     "census": ["high_income", "never_married"],
+    "adult": ["c14"],
     "criteo": ["c0"],
     "avazu": ["click"],
 }
@@ -46,13 +47,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--models", nargs="+", default=["dcn"])
     arguments = parser.parse_args()
     print_header("Set", "Label", "Model", "AUC", "Lowest AUC", "Log loss", "Seconds")
     for name, labels in LABELS.items():
         if not (arguments.folder / name).is_dir():
             print(f"Skipping {name}: it is not in {arguments.folder}.", file=sys.stderr)
             continue
-        for model in ("dcn", "dlrm"):
+        for model in arguments.models:
             runs = [
                 measure(arguments.folder / name, labels, model, s) for s in range(arguments.seeds)
             ]

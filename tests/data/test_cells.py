@@ -82,6 +82,19 @@ def test_numbers(values, decimal):
     np.testing.assert_equal(read_numbers(chunk(values), "x", decimal), expected)
 
 
+@given(
+    st.lists(st.from_regex(r"-?([0-9]{1,9}\.?|[0-9]{0,9}\.[0-9]{1,8})", fullmatch=True), min_size=1)
+)
+def test_a_number_is_the_float_that_python_reads(cells):
+    assert read_numbers(chunk(cells), "x").tolist() == [*map(float, cells)]
+
+
+@pytest.mark.parametrize("cell", ["-", ".", "-.", "1.2.3", "1-2", "--1", "1:2"])
+def test_what_only_resembles_a_number(cell):
+    with pytest.raises(UserError, match="is not a plain number"):
+        read_numbers(chunk(["1", cell]), "x")
+
+
 def labels(cells, **options):
     return read_labels(cells, {"x": Label(**options)})[:, 0]
 

@@ -20,7 +20,11 @@ from recloom.data.settings import Column, DataSettings, Label
 from recloom.data.source import open_sources
 from recloom.data.vocabulary import Vocabulary
 
-words = st.lists(st.text("aé\0", max_size=4), max_size=60)
+# Of every length around one and two machine words.
+word = st.builds(
+    lambda n, end: "a" * n + end, st.sampled_from([0, 6, 14]), st.text("aé\0", max_size=3)
+)
+words = st.lists(word, max_size=60)
 
 
 def text(values):
@@ -54,6 +58,18 @@ def test_a_sample_does_not_depend_on_how_the_rows_were_cut_up(cuts):
         return reservoir.columns()[0].to_pylist()
 
     assert sample(np.split(np.arange(500), sorted(cuts))) == sample([np.arange(500)])
+
+
+@given(*[st.lists(st.floats(width=32), min_size=1, max_size=80)] * 2, st.integers(0, 40))
+def test_ranks_and_bins_agree_with_numpy(sample, others, bins):
+    quantiles, numbers = Quantiles.fit(np.array(sample), bins), np.array(sample + others)
+    known = ~np.isnan(numbers)
+    ranks = np.interp(numbers, quantiles.values, quantiles.ranks)
+    np.testing.assert_allclose(
+        quantiles.scaled(numbers), np.where(known, 2 * ranks - 1, 0), atol=1e-9
+    )
+    expected = known * (1 + quantiles.edges.searchsorted(numbers))
+    np.testing.assert_equal(binned(quantiles.edges, numbers), expected)
 
 
 def test_quantiles_resist_outliers_and_ties():

@@ -16,6 +16,7 @@ from recloom.data.cells.ids import read_ids
 from recloom.data.chunk import Skipped
 from recloom.data.files import expand
 from recloom.data.formats import text
+from recloom.data.formats.plain import split_plain
 from recloom.data.settings import DataSettings
 from recloom.data.source import open_sources
 from recloom.errors import UserError
@@ -88,6 +89,17 @@ def test_what_pythons_csv_writes_is_read_wherever_blocks_end(
     csv.writer(written, quoting=quoting).writerows([["y", "a", "b"], *([1, *r] for r in rows)])
     cells = read(tmp_path / "a", written.getvalue())
     assert [cells["a"], cells["b"]] == [[row[at].strip() for row in rows] for at in (0, 1)]
+
+
+@given(
+    st.lists(st.lists(st.text("abé", max_size=20), min_size=3, max_size=3), min_size=1), st.data()
+)
+def test_plain_lines_are_divided_as_python_would(rows, data):
+    block = "".join(",".join(row) + "\n" for row in rows).encode()
+    positions = data.draw(st.lists(st.integers(0, 2), min_size=1))
+    columns = split_plain(block, ",", 3, positions)
+    assert [x.to_pylist() for x in columns] == [[row[at] for row in rows] for at in positions]
+    assert split_plain(b"a,b\n" + block + b"a,b,c,d\n", ",", 3, positions) is None
 
 
 def test_parquet(tmp_path):

@@ -8,8 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from recloom._compiler import loop
+from recloom.data.buffers import Bytes, Integers, buffers_of
 from recloom.data.sampling import mixed
-from recloom.data.vocabulary import Bytes, Integers, buffers_of
 
 _ONES = 0xFFFFFFFF
 _CRC_TABLE = np.array([zlib.crc32(bytes([byte]), _ONES) ^ _ONES for byte in range(256)], np.int64)

@@ -14,14 +14,14 @@ _FINE_BINS = 255
 
 @loop
 def _count_below(edges: Floats, numbers: Floats, counts: NDArray[np.int64]) -> None:
-    """`np.searchsorted` without branches, which unsorted numbers would mispredict."""
-    for index in range(len(numbers)):
-        low, size = 0, len(edges)
-        while size > 1:
-            half = size >> 1
-            low += half * (edges[low + half - 1] < numbers[index])
-            size -= half
-        counts[index] = low + (size == 1 and edges[low] < numbers[index])
+    """`np.searchsorted` without branches. Each halving goes over all numbers, so none waits."""
+    counts[:], size = 0, len(edges)
+    while size:
+        half = max(size >> 1, 1)
+        for index in range(len(numbers)):
+            edge = edges[np.uint64(counts[index] + half - 1)]
+            counts[index] += half * (edge < numbers[index])
+        size -= half
 
 
 def _below(edges: Floats, numbers: Floats) -> NDArray[np.int64]:
@@ -61,7 +61,11 @@ class Quantiles:
 
     def scaled(self, numbers: Floats) -> Floats:
         """Between -1 and 1; a missing number is 0."""
-        ranks = np.interp(numbers, self.values, self.ranks)
+        within = numbers.clip(self.values[0], self.values[-1])
+        high = _below(self.values, within)
+        # In halves, as the distance between two floats may be too large for one.
+        slopes = np.append(0, np.diff(self.ranks) / np.diff(self.values / 2).clip(1e-300))
+        ranks = self.ranks[high] - (self.values[high] / 2 - within / 2) * slopes[high]
         return np.where(np.isnan(numbers), 0, 2 * ranks - 1)
 
 

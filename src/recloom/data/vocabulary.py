@@ -11,9 +11,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from recloom._compiler import loop
+from recloom.data.buffers import Bytes, Integers, buffers_of, load_word
 
-Integers = NDArray[np.int64]
-Bytes = NDArray[np.uint8]
+_EVERY = np.empty(0, np.bool_)
 
 
 @loop
@@ -24,47 +24,58 @@ def _find(
     size: int,
     data: Bytes,
     offsets: Integers,
+    only: NDArray[np.bool_],
     numbers: Integers,
     insert: bool,
 ) -> int:
-    """Write each string's number, counting from 1, or 0 if it is absent. Returns the new size."""
-    mask = len(slots) - 1
+    """Write each string's number, counting from 1, or 0 if it is absent. Returns the new size.
+
+    A slot holds a key, then a number above four bits of length. A string of up to 8 bytes is its
+    own key, so finding it reads nothing else.
+    """
+    for index in range(len(numbers)):  # apart, so that the reads of several slots can overlap
+        begin, end, key = offsets[index], offsets[index + 1], 0
+        while end - begin > 8:
+            key = (key ^ load_word(data, begin)) * 0x2545F4914F6CDD1D
+            key, begin = key ^ (key >> 32), begin + 8
+        if begin + 8 <= len(data):
+            half = 4 * (end - begin)  # a shift by 64 is undefined
+            key ^= load_word(data, begin) & ~(-1 << half << half)
+        else:
+            for position in range(begin, end):
+                key ^= np.int64(data[position]) << 8 * (position - begin)
+        numbers[index] = key
+    mask = len(slots) - 2
     for index in range(len(numbers)):
+        key, numbers[index] = numbers[index], 0
+        if len(only) and not only[index]:
+            continue
         begin, length = offsets[index], offsets[index + 1] - offsets[index]
-        code = np.int64(length)
-        for position in range(begin, begin + length):
-            code = (code ^ data[position]) * 0x100000001B3
-        slot = ((code ^ (code >> 29)) * 0x2545F4914F6CDD1D) >> 24
+        code = key * 0x2545F4914F6CDD1D
+        slot = ((code ^ (code >> 32)) * 0x2545F4914F6CDD1D) >> 24
         while True:
-            slot = (slot + 1) & mask
-            number = slots[slot]
-            if number == 0:
+            slot = (slot + 2) & mask
+            entry = slots[np.uint64(slot + 1)]
+            if slots[np.uint64(slot)] == key and entry & 15 == min(length, 9) + 1:
+                if length <= 8:
+                    break
+                own = starts[(entry >> 4) - 1]
+                same = 0 if starts[entry >> 4] - own == length else length + 1
+                while same < length and text[own + same] == data[begin + same]:
+                    same += 1
+                if same == length:
+                    break
+            elif entry == 0:
                 if insert:
-                    text[starts[size] : starts[size] + length] = data[begin : begin + length]
+                    for step in range(length):
+                        text[starts[size] + step] = data[begin + step]
                     starts[size + 1] = starts[size] + length
                     size += 1
-                    number = slots[slot] = size
+                    entry = (size << 4) + min(length, 9) + 1
+                    slots[slot], slots[slot + 1] = key, entry
                 break
-            own = starts[number - 1]
-            same = 0 if starts[number] - own == length else length + 1
-            while same < length and text[own + same] == data[begin + same]:
-                same += 1
-            if same == length:
-                break
-        numbers[index] = number
+        numbers[index] = entry >> 4
     return size
-
-
-def buffers_of(ids: pa.Array) -> tuple[Bytes, Integers]:
-    """The bytes and offsets of a `large_string` array without nulls."""
-    _, offset_buffer, data_buffer = ids.buffers()
-    data = np.frombuffer(data_buffer or b"", np.uint8)
-    offsets = np.zeros(1, np.int64)
-    if len(ids):
-        offsets = np.frombuffer(offset_buffer, np.int64, len(ids) + 1, 8 * ids.offset)
-    # Numba would compile again for each mix of writable and read-only buffers.
-    offsets.flags.writeable = data.flags.writeable = False
-    return data, offsets
 
 
 def _grown(array: NDArray[Any], size: int) -> NDArray[Any]:
@@ -100,7 +111,7 @@ class Vocabulary:
         return self._find(ids, insert=False)
 
     def count(self, ids: pa.Array, counted: NDArray[np.bool_]) -> None:
-        numbers = self._find(ids.filter(counted), insert=True)
+        numbers = self._find(ids, insert=True, only=np.require(counted, np.bool_, ["C", "W"]))
         self._counts = _grown(self._counts, self._size + 1)
         np.add.at(self._counts, numbers, 1)
 
@@ -110,7 +121,7 @@ class Vocabulary:
         kept = np.flatnonzero(counts >= min_count)
         return self.ids.take(kept[np.argsort(-counts[kept], kind="stable")])
 
-    def _find(self, ids: pa.Array, *, insert: bool) -> Integers:
+    def _find(self, ids: pa.Array, *, insert: bool, only: NDArray[np.bool_] = _EVERY) -> Integers:
         numbers = np.empty(len(ids), np.int64)
         if not len(ids):
             return numbers
@@ -118,15 +129,15 @@ class Vocabulary:
         if insert:
             self._make_room(len(ids), int(offsets[-1] - offsets[0]))
         self._size = _find(
-            self._slots, self._text, self._starts, self._size, data, offsets, numbers, insert
+            self._slots, self._text, self._starts, self._size, data, offsets, only, numbers, insert
         )
         return numbers
 
     def _make_room(self, ids: int, text_bytes: int) -> None:
         self._text = _grown(self._text, int(self._starts[self._size]) + text_bytes)
         self._starts = _grown(self._starts, self._size + ids + 1)
-        if len(self._slots) <= 2 * (self._size + ids):
+        if len(self._slots) <= 3 * (self._size + ids):
             known = self.ids
-            self._slots = np.zeros(1 << (2 * (self._size + ids)).bit_length(), np.int64)
+            self._slots = np.zeros(1 << (3 * (self._size + ids)).bit_length(), np.int64)
             self._size = 0
             self._find(known, insert=True)  # each string is written over itself

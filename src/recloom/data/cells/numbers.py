@@ -5,12 +5,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from recloom._compiler import loop
+from recloom.data.buffers import Bytes, Integers, buffers_of
 from recloom.data.cells.text import as_numpy, content_of, decoded, is_missing, matches, read_text
 from recloom.data.chunk import Chunk
 from recloom.data.options import setting
 from recloom.errors import UserError
 
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
+_MINUS, _POINT, _ZERO = b"-.0"
 DIGIT_PATTERN = r"\p{N}"
 EITHER_WAY_PATTERN = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # a thousand times more, or not
 _GROUPERS = {".": r"[,'’\p{Zs}]", ",": r"[.'’\p{Zs}]"}  # noqa: RUF001
@@ -57,8 +60,34 @@ def read_numbers(
     return as_numpy(pc.if_else(good, text, None).cast(pa.float64()))
 
 
+@loop
+def _parse_short(data: Bytes, offsets: Integers, numbers: NDArray[np.float64]) -> bool:
+    """Up to 15 digits and their power of ten are exact floats, so the quotient is the nearest."""
+    for index in range(len(numbers)):
+        begin, end = offsets[index], offsets[index + 1]
+        if begin == end:
+            numbers[index] = np.nan
+            continue
+        negative = data[begin] == _MINUS
+        whole, digits, scale = 0, 0, 0
+        for position in range(begin + negative, end):
+            digit = data[np.uint64(position)] - _ZERO
+            if 0 <= digit <= 9:
+                whole, digits, scale = 10 * whole + digit, digits + 1, 10 * scale
+            elif digit == _POINT - _ZERO and not scale:
+                scale = 1
+            else:
+                return False
+        if not 0 < digits <= 15:
+            return False
+        numbers[index] = (-1.0 if negative else 1.0) * whole / max(scale, 1)
+    return True
+
+
 def plain_numbers(text: pa.Array) -> NDArray[np.float64] | None:
     """Quickly, if each cell is empty or a number as programs write them."""
+    if not text.null_count and _parse_short(*buffers_of(text), numbers := np.empty(len(text))):
+        return numbers
     _, offsets, data = text.buffers()
     if not text.offset and not text.null_count and len(text):
         filled = np.diff(np.frombuffer(offsets, np.int64, len(text) + 1)) > 0

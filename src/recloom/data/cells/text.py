@@ -82,7 +82,8 @@ def _whole_as_integers(values: pa.Array, floats: pa.Array) -> pa.Array:
 
 
 def _lower_booleans(text: pa.Array, content: bytes) -> pa.Array:
-    if not any(word in content for word in (b"Tr", b"TR", b"Fa", b"FA")):
+    # Finding one byte is many times as fast as finding two.
+    if not any(x[:1] in content and x in content for x in (b"Tr", b"TR", b"Fa", b"FA")):
         return text
     return pc.if_else(pc.is_in(text, _BOOLEANS), pc.ascii_lower(text), text)
 

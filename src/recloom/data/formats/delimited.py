@@ -9,6 +9,7 @@ import pyarrow.csv
 from recloom.data import limits
 from recloom.data.chunk import Place, Skipped
 from recloom.data.formats.dialect import Dialect
+from recloom.data.formats.plain import split_plain
 from recloom.data.formats.records import Grammar, Record, unquoted
 from recloom.data.formats.text import TextFile, too_long
 from recloom.errors import UserError
@@ -43,12 +44,18 @@ class Delimited:
                 cells = [row.cells for row in rows if row.cells is not None]
                 columns = [pa.array([x[at] for x in cells], pa.large_string()) for at in positions]
                 place = self._place(block, line, [row.line for row in rows])
-            yield columns if self.dialect.quotes else [*map(unquoted, columns)], place
+            if not self.dialect.quotes and b'"' in block:
+                columns = [*map(unquoted, columns)]
+            yield columns, place
 
     def _regular(self, block: bytes, positions: Sequence[int]) -> list[pa.Array] | None:
         # With one column, Arrow would take a line of spaces for a row. It also drops a BOM.
         if self.dialect.width == 1 or block[0] == 0xEF or not self._grammar.is_regular(block):
             return None
+        if b"\r" not in block and not (self.dialect.quotes and b'"' in block):
+            columns = split_plain(block, self.dialect.delimiter, self.dialect.width, positions)
+            if columns is not None:
+                return columns
         names = [self._numbered[position] for position in positions]
         try:
             table = pyarrow.csv.read_csv(

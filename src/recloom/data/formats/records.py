@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recloom.data.cells.text import content_of
 from recloom.data.formats.text import count_lines
 
 _INSIDE_QUOTES = rb'(?:[^"]++|"")*+'
@@ -61,7 +62,7 @@ class Grammar:
 
 def unquoted(cells: pa.Array) -> pa.Array:
     """Undo the quoting of whole cells, in a file that was divided without regard to quotes."""
-    if b'"' not in bytes(cells.buffers()[2] or b""):
+    if b'"' not in content_of(cells.cast(pa.large_string())):
         return cells
     trimmed = pc.ascii_trim(cells, " ")
     inner = pc.replace_substring(pc.utf8_slice_codeunits(trimmed, 1, -1), '""', '"')

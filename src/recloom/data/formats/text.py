@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
 from recloom.data import limits
@@ -155,7 +156,7 @@ def _has_no_utf8(block: bytes) -> bool:
 
 def count_lines(text: bytes) -> int:
     returns = text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0
-    return text.count(b"\n") + returns
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n"))) + returns
 
 
 def too_long(place: str) -> UserError:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recloom.data.cells.numbers import (
     DIGIT_PATTERN,
@@ -13,7 +14,7 @@ from recloom.data.cells.numbers import (
     WRITTEN,
     shown_mark,
 )
-from recloom.data.cells.text import as_numpy, is_missing, matches
+from recloom.data.cells.text import as_numpy, content_of, is_missing, matches
 from recloom.data.cells.times import is_time
 from recloom.data.inference import lists, times
 from recloom.data.inference.guess import Guess, distinct, guess, holds, share
@@ -78,15 +79,21 @@ def _role(sample: Sample, name: str) -> Guess:
     )
 
 
+def _repeats(text: pa.Array) -> bool:
+    return any(distinct(part) < len(part) for part in (text[:1000], text))
+
+
 def _counts_rows(text: pa.Array, rows: int) -> bool:
     """In any order: no measured amount fills a range so densely without a repeat."""
-    if len(text) < 20 or share(text, r"^\d{1,8}$") < 1 or distinct(text) < len(text):
+    if len(text) < 20 or _repeats(text) or share(text, r"^\d{1,8}$") < 1:
         return False
     return bool(np.ptp(as_numpy(text.cast(pa.int64()))) <= 2 * rows)
 
 
 def _written_number(name: str, text: pa.Array, semicolons: bool) -> Guess | None:
     """Numbers as people write them. Some could be read in two ways, which the user must settle."""
+    if content_of(text).isalnum():
+        return None
     if share(text[:100], DIGIT_PATTERN) < 0.5 or not share(text, r"[^\w.+-]|\.\d+[.\pL]"):
         return None
     if share(text, _DECORATED_NUMBER) and share(text, f"{_DECORATED_NUMBER}|{_ANY_NUMBER}") == 1:
@@ -117,11 +124,15 @@ def _written_number(name: str, text: pa.Array, semicolons: bool) -> Guess | None
 
 
 def _plain_number(name_words: str, text: pa.Array, word: str | None) -> Guess | None:
-    numeric = matches(text, NUMBER_PATTERN)
+    if content_of(text).isdigit():
+        numeric = np.ones(len(text), np.bool_)
+    else:
+        encoded = pc.dictionary_encode(text)
+        numeric = matches(encoded.dictionary, NUMBER_PATTERN)[as_numpy(encoded.indices)]
     numbers, words = text.filter(numeric), text.filter(~numeric)
     # A few placeholders, such as "unknown" or "-", do not make a column of ids.
     if not len(numbers) or (
-        len(words) >= 0.01 * len(text) and (share(words, DIGIT_PATTERN) or distinct(words) > 3)
+        len(words) >= 0.01 * len(text) and (distinct(words) > 3 or share(words, DIGIT_PATTERN))
     ):
         return None
     values = as_numpy(numbers.cast(pa.float64()))

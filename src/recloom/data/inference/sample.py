@@ -42,7 +42,7 @@ class Sample:
         ):
             if len(chunk := chunk.only(self._count_labels(chunk))):
                 self.rows += len(chunk)
-                chosen = reservoir.offer(len(chunk))
+                chosen = pa.array(np.flatnonzero(reservoir.offer(len(chunk))))
                 reservoir.add(each(partial(self._look_at, chunk, chosen), names, len(chunk)))
         self.text = dict(zip(names, reservoir.columns() or [_NOTHING] * len(names), strict=True))
 
@@ -57,9 +57,9 @@ class Sample:
                     counts[entry["values"]] += entry["counts"]
         return labelled
 
-    def _look_at(self, chunk: Chunk, chosen: Mask, name: str) -> pa.Array:
+    def _look_at(self, chunk: Chunk, chosen: pa.Array, name: str) -> pa.Array:
         values = decoded(chunk.batch[name])
-        kept = values.filter(chosen)
+        kept = values.take(chosen)
         try:
             if not (is_list(values.type) or is_time(values.type)):
                 text = as_text(kept)

@@ -1,0 +1,48 @@
+"""What compiled loops need in order to read Arrow's text in place."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+Bytes = NDArray[np.uint8]
+
+
+def buffers_of(ids: pa.Array) -> tuple[Bytes, Integers]:
+    """The bytes and offsets of a `large_string` array without nulls."""
+    _, offset_buffer, data_buffer = ids.buffers()
+    data = np.frombuffer(data_buffer or b"", np.uint8)
+    offsets = np.zeros(1, np.int64)
+    if len(ids):
+        offsets = np.frombuffer(offset_buffer, np.int64, len(ids) + 1, 8 * ids.offset)
+    # Numba would compile again for each mix of writable and read-only buffers.
+    offsets.flags.writeable = data.flags.writeable = False
+    return data, offsets
+
+
+def _word_at(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.bitcast(builder.gep(start, [arguments[1]]), ir.IntType(64).as_pointer())
+
+
+def _load(typing: Any, data: Any, position: Any) -> Any:
+    def emit(context: Any, builder: Any, *call: Any) -> Any:
+        return builder.load(_word_at(context, builder, *call), align=1)
+
+    return types.int64(data, types.int64), emit
+
+
+def _store(typing: Any, data: Any, position: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _word_at(context, builder, signature, arguments), align=1)
+
+    return types.void(data, types.int64, types.int64), emit
+
+
+# Eight bytes at any position, unchecked: load_word(data, at) and store_word(data, at, word).
+load_word, store_word = intrinsic(_load), intrinsic(_store)

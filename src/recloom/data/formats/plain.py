@@ -1,0 +1,64 @@
+"""Dividing the plainest of text into columns, several times as fast as a parser of all CSV."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from recloom._compiler import loop
+from recloom.data.buffers import Bytes, Integers, load_word, store_word
+
+_LINE_FEED = 10
+
+
+@loop
+def _find_ends(data: Bytes, delimiter: int, ends: NDArray[np.int32]) -> int:
+    count = np.uint64(1)
+    for position in range(len(data)):
+        ends[count] = position
+        count += np.uint64((data[position] == delimiter) | (data[position] == _LINE_FEED))
+    return int(count) - 1
+
+
+@loop
+def _gather(
+    data: Bytes, ends: NDArray[np.int32], positions: Integers, offsets: Integers, text: Bytes
+) -> None:
+    """Each column's first offset is where its text starts. Copies overrun by up to 8 bytes."""
+    rows = offsets.shape[1] - 1
+    width = (len(ends) - 1) // rows
+    for row in range(rows):
+        for column in range(len(positions)):
+            cell, target = np.uint64(row * width + positions[column]), offsets[column, row]
+            begin, end = ends[cell] + 1, ends[cell + np.uint64(1)]
+            offsets[column, row + 1] = target + end - begin
+            if end + 8 > len(data):
+                for step in range(end - begin):
+                    text[target + step] = data[begin + step]
+                continue
+            store_word(text, target, load_word(data, begin))
+            step = 8
+            while begin + step < end:
+                store_word(text, target + step, load_word(data, begin + step))
+                step += 8
+
+
+def split_plain(
+    block: bytes, delimiter: str, width: int, positions: Sequence[int]
+) -> list[pa.Array] | None:
+    """These columns, if every line has `width` cells. Quotes and returns get no attention."""
+    data = np.frombuffer(block, np.uint8)
+    rows, ends = np.count_nonzero(data == _LINE_FEED), np.empty(len(block) + 2, np.int32)
+    ends[0] = -1
+    if not rows or _find_ends(data, ord(delimiter), ends) != rows * width:
+        return None
+    ends, chosen = ends[: rows * width + 1], np.array(positions, np.int64)
+    if (data[ends[width::width]] != _LINE_FEED).any():
+        return None
+    sizes = (np.diff(ends).reshape(rows, width).sum(0, np.int32) - rows)[chosen] + 8
+    offsets, text = np.empty((len(chosen), rows + 1), np.int64), np.empty(sizes.sum(), np.uint8)
+    offsets[:, 0] = sizes.cumsum() - sizes
+    _gather(data, ends, chosen, offsets, text)
+    shared = pa.py_buffer(text)
+    return [pa.LargeStringArray.from_buffers(rows, pa.py_buffer(own), shared) for own in offsets]
