@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-gpu-kernels test-oldest-triton gpu lint peers bench
+.PHONY: demo test test-gpu-kernels test-oldest-triton gpu lint generated peers bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -44,6 +44,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+generated: .venv/installed
+	$(BIN)/python -m tests.generated
+
 peers: .venv/peers
 
 # DATA names a folder of data sets, and adds the benchmarks on real data.
@@ -54,6 +57,9 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.profiler
 	$(BIN)/python -m benchmarks.sharding
+	$(BIN)/python -m benchmarks.job
+	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.workload $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.recording $(if $(DATA),"$(DATA)")
 	$(if $(DATA),$(BIN)/python -m benchmarks.quality "$(DATA)")
+	$(if $(DATA),$(BIN)/python -m benchmarks.shipping "$(DATA)")

@@ -13,6 +13,7 @@ import pytest
 from safetensors.torch import load_file
 
 from recloom.job.config import Config
+from tests.generated import settings_page
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,9 +28,15 @@ def pages_with(language):
     return pytest.mark.parametrize("page", having, ids=lambda page: page.name)
 
 
-@pages_with("python")
-def test_python(page, tmp_path, monkeypatch):
+@pytest.fixture
+def beside_clicks(log, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    pyarrow.csv.write_csv(log[:600], "clicks.csv")
+    pyarrow.csv.write_csv(log[600:700], "new_clicks.csv")
+
+
+@pages_with("python")
+def test_python(page, beside_clicks):
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
 
 
@@ -39,15 +46,15 @@ def test_configs(page):
         assert Config.model_validate(tomllib.loads(block)) != Config()
 
 
+def commands(page):
+    return re.findall(r"^recloom (.*)", "".join(blocks(page, "sh")), re.M)
+
+
 @pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/commands.md", "docs/profiling.md", "docs/sharding.md", "docs/workloads.md"],
+    "page", [p for p in PAGES if commands(p) and p.name != "gpu.md"], ids=lambda page: page.name
 )
-def test_commands(page, recloom, log, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    pyarrow.csv.write_csv(log[:600], "clicks.csv")
-    pyarrow.csv.write_csv(log[600:700], "new_clicks.csv")
-    for line in re.findall(r"^recloom (.*)", "".join(blocks(ROOT / page, "sh")), re.M):
+def test_commands(page, recloom, beside_clicks, tmp_path):
+    for line in commands(page):
         command, _, target = line.partition(" > ")
         output = recloom(*shlex.split(command)).out
         if target:
@@ -66,6 +73,10 @@ def test_the_sharded_example(tmp_path):
     )
     weights = load_file(tmp_path / "model.safetensors")
     assert weights["embeddings.operator.user.weight"].shape == (100_000, 16)
+
+
+def test_the_settings_page_is_current():
+    assert (ROOT / "docs/settings.md").read_text("utf-8") == settings_page(), "Run make generated."
 
 
 def test_links_lead_somewhere():

@@ -175,6 +175,12 @@ def test_help_loads_nothing_heavy():
     assert not re.search(r"\| +(torch|numpy|pyarrow|pydantic)\n", result.stderr)
 
 
+def test_training_does_not_load_torchdynamo(files, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "recloom", "train", files / "test.csv"]
+    result = subprocess.run([*command, *QUICK, "--out", tmp_path], capture_output=True, check=True)
+    assert b"torch._dynamo" not in result.stderr
+
+
 @pytest.mark.parametrize(
     ("device", "message"),
     [("gpu", "run.device cannot be 'gpu': give auto, cpu"), ("cuda:99", "Pass --device cpu")],

@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from recloom import __version__
+from recloom.cli.loading import load
 from recloom.errors import UserError
 from recloom.job.out_paths import (
     check_bundle_folder,
@@ -147,6 +148,7 @@ def train(
     ] = False,
 ) -> None:
     """Train a model, and keep the best one in a new folder."""
+    load("recloom.cli.training")
     from recloom.cli.training import run_training
     from recloom.job.continuing import job_config
 
@@ -182,6 +184,7 @@ def evaluate(
     from recloom.cli import output
 
     with output.working("Scoring"):
+        load("torch")
         from recloom.job import saved, scoring
 
         model = saved.load_model(run, assignments or ())
@@ -211,6 +214,7 @@ def predict(
 
     check_scores_file(out, data, overwrite)
     with output.working("Scoring"):
+        load("torch")
         from recloom.job import saved, scoring
 
         scorer = scoring.FileScorer(saved.load_model(run, assignments or ()))
@@ -236,6 +240,7 @@ def export(
         raise UserError(f"--quantize takes int8 or int4, got {quantize!r}.")
     check_bundle_folder(out)
     with output.working("Exporting"):
+        load("torch")
         from recloom.job import bundle
 
         result = bundle.export(run, out, bits[quantize], onnx)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from recloom._units import bytes_text
 from recloom.cli import output
+from recloom.cli.loading import load
 from recloom.errors import UserError
 from recloom.job import launch
 from recloom.job.config import Config
@@ -65,6 +66,7 @@ def run_training(config: Config, out: Path, resume: bool) -> None:
         launch.with_workers(place) as place,
         output.working("Encoding the data", shown=not place.rank) as frontend.stop_spinner,
     ):
+        load("recloom.job.training")
         from recloom.job import training
         from recloom.sharding import RankError
         from recloom.sharding.team import TOLD

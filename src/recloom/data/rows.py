@@ -8,12 +8,35 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from recloom._compiler import loop
 from recloom.embedding import SparseBatch
 from recloom.errors import UserError
 
 Integers = NDArray[np.signedinteger[Any]]
 
 _RECTANGLES = ("dense", "ids", "labels", "weights", "groups")
+
+
+@loop
+def _copy_lists(ids: Integers, starts: Integers, offsets: Integers, taken: Integers) -> bool:
+    """False if a list lies outside `ids`, as in a damaged file."""
+    for row in range(len(starts)):
+        start, first, length = starts[row], offsets[row], offsets[row + 1] - offsets[row]
+        if not (0 <= start <= len(ids) - length and 0 <= length <= len(taken) - first):
+            return False
+        for step in range(length):
+            taken[np.uint64(first + step)] = ids[np.uint64(start + step)]
+    return True
+
+
+def _take_lists(ids: Integers, offsets: Integers, rows: Integers) -> tuple[Integers, Integers]:
+    starts, own = offsets.take(rows), np.zeros(len(rows) + 1, np.int64)
+    np.cumsum(offsets.take(rows + 1) - starts, out=own[1:])
+    taken, source = np.empty(own[-1], ids.dtype), ids.view()
+    source.flags.writeable = False  # as a cache's are, so that the loop is compiled once
+    if not _copy_lists(source, starts, own, taken):
+        raise ValueError("A list's offsets lie outside its ids.")
+    return taken, own
 
 
 class Batch(NamedTuple):
@@ -64,13 +87,7 @@ class Rows:
         return cls(lists=lists, **{name: arrays[name] for name in _RECTANGLES})
 
     def take(self, rows: Integers) -> "Rows":
-        lists = []
-        for ids, offsets in self.lists:
-            starts = offsets[rows]
-            lengths = offsets[rows + 1] - starts
-            taken = np.append(0, lengths.cumsum())
-            positions = np.repeat(starts - taken[:-1], lengths) + np.arange(taken[-1])
-            lists.append((ids[positions], taken))
+        lists = [_take_lists(ids, offsets, rows) for ids, offsets in self.lists]
         return Rows(
             lists=lists, **{name: getattr(self, name).take(rows, 0) for name in _RECTANGLES}
         )

@@ -29,6 +29,7 @@ class Column(Section):
     """How to read one column. In a config, a bare role stands for `{role = ...}`."""
 
     role: Role
+    """id, number, time, list or ignored. Any other key implies it."""
     separator: Annotated[str, Field(min_length=1)] = "|"
     """list: what divides the ids of one that is written as text."""
     table: str = ""
@@ -38,7 +39,7 @@ class Column(Section):
     decimal: DecimalMark = "auto"
     """number: the decimal mark. The other of the two may group thousands."""
     words: Literal["error", "missing"] = "error"
-    """number: what to make of a word."""
+    """number: whether a word is an error, or missing."""
     format: str = "auto"
     """time: dmy or mdy for 01/02/2024, or a strptime pattern such as %y%m%d%H."""
 
@@ -62,6 +63,7 @@ class Label(Section):
     """How to read one label. In a config, a bare kind stands for `{kind = ...}`."""
 
     kind: Literal["binary", "regression"] = "binary"
+    """binary or regression. A label that is not listed is inferred."""
     positive: str = ""
     """binary: the value that counts as 1. Alone, it makes all others 0."""
     negative: str = ""

@@ -71,9 +71,9 @@ class TrainingSettings(Section):
     """Rows per step; auto grows with the data, from 32 to 4096."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the rows and dropout."""
-    lr: Rate = 0.001
+    lr: Rate = 0.003
     """The learning rate of AdamW, which trains all but the embeddings."""
-    weight_decay: Decay = 0.0
+    weight_decay: Decay = 0.1
     """AdamW's decay."""
     sparse_optimizer: Literal[
         "RowwiseAdagrad",
@@ -86,7 +86,7 @@ class TrainingSettings(Section):
         "LARS",
     ] = "RowwiseAdagrad"
     """The optimizer of the embeddings, from recloom.embedding."""
-    sparse_lr: Rate = 0.05
+    sparse_lr: Rate = 0.1
     """Its learning rate."""
     sparse_weight_decay: Decay = 0.0
     """Its decay, applied to the rows that a batch reads."""
@@ -96,8 +96,8 @@ class TrainingSettings(Section):
     """The most that the norm of all gradients may be; 0 is no limit."""
     precision: Literal["float32", "bfloat16"] = "float32"
     """float32, or bfloat16 for autocast in training and validation."""
-    average_decay: Share = 0.0
-    """Keep a moving average of the dense weights, as with 0.999; 0 is off."""
+    average_decay: Share = 0.99
+    """Of the moving average of the dense weights that is validated and kept; 0 is off."""
     validate_every: CountOrOff = 0
     """Validate after each so many steps; 0 is after each epoch."""
     init_from: str = ""

@@ -1,11 +1,23 @@
 """A config's optimizers, and the schedules of their learning rates."""
 
+import inspect
+
 import torch
 
 from recloom import embedding
 from recloom.embedding.batched import operators_in
 from recloom.job.config import ScheduleSettings, TrainingSettings
 from recloom.train import schedules
+
+
+class AdamW(torch.optim.AdamW):
+    """PyTorch's, without the wrappers that import TorchDynamo, which takes as long as PyTorch."""
+
+    add_param_group = inspect.unwrap(torch.optim.AdamW.add_param_group)
+    zero_grad = inspect.unwrap(torch.optim.AdamW.zero_grad)
+    state_dict = inspect.unwrap(torch.optim.AdamW.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.AdamW.load_state_dict)
+    step = torch.no_grad()(inspect.unwrap(torch.optim.AdamW.step))
 
 
 def build_optimizers(
@@ -16,9 +28,7 @@ def build_optimizers(
     dense = [parameter for parameter in model.parameters() if parameter not in tables]
     sparse = getattr(embedding, settings.sparse_optimizer)
     return [
-        torch.optim.AdamW(
-            [{"params": dense}], settings.lr, weight_decay=settings.weight_decay, fused=True
-        ),
+        AdamW([{"params": dense}], settings.lr, weight_decay=settings.weight_decay, fused=True),
         sparse(
             model, settings.sparse_lr, weight_decay=settings.sparse_weight_decay, seed=settings.seed
         ),

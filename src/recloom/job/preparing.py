@@ -22,7 +22,7 @@ from recloom.job.model import histories
 from recloom.job.run_files import CACHE, MANIFEST
 from recloom.job.warm_start import EarlierRun
 
-_STEPS_PER_EPOCH = 200  # what the automatic batch size aims for
+_STEPS_PER_EPOCH = 100  # what the automatic batch size aims for
 
 
 @dataclass(frozen=True)

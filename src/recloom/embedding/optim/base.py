@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
@@ -263,7 +264,9 @@ class SparseOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         for operator, _ in self._trained:
             operator.synchronize()  # or the step counts could include withheld steps
-        return super().state_dict()
+        # As in `add_param_group`, PyTorch's wrapper would import TorchDynamo.
+        state: dict[str, Any] = inspect.unwrap(torch.optim.Optimizer.state_dict)(self)
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # PyTorch's version would round the state to a 16-bit table's dtype, share memory with

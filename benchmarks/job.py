@@ -1,0 +1,139 @@
+"""A whole DLRM step beside TorchRec's, and `recloom train` from a file beside batches in memory.
+
+python -m benchmarks.job [step] [file]
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import tempfile
+from pathlib import Path
+from statistics import median
+from time import perf_counter
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from benchmarks.dlrm import (
+    BATCH,
+    DENSE,
+    JOBS,
+    Recloom,
+    TorchRec,
+    on_ranks,
+    own_batches,
+    step_seconds,
+)
+from benchmarks.embedding import BATCHES
+from benchmarks.reading import write_criteo
+from benchmarks.report import print_header, print_row
+from recloom.data.loader import Loader
+from recloom.job import fit
+
+FILE_BATCHES, EPOCHS = 128, 9
+
+
+class Products:
+    """The MLPs' matrix products and nothing else: a floor that no side can go below."""
+
+    def __init__(self, job):
+        dim, count = job.workload.D, len(job.names)
+        mlps = [DENSE, *job.bottom, dim], [dim + count * (count + 1) // 2, *job.top, 1]
+        self._products = []
+        for inputs, outputs in itertools.chain(*map(itertools.pairwise, mlps)):
+            x, y = torch.randn(BATCH, inputs), torch.randn(BATCH, outputs)
+            weight = torch.randn(outputs, inputs)
+            factors = [(x, weight.T), (y.T, x)] + [(y, weight)] * bool(self._products)
+            self._products += [(a, b, a @ b) for a, b in factors]
+
+    def turn(self):
+        times = []
+        for _ in range(2 * BATCHES):
+            for left, right, result in self._products:
+                torch.mm(left, right, out=result)
+            times.append(perf_counter())
+        return times
+
+
+def steps(folder):
+    print_header("Job", "Recloom, ms", "TorchRec", "Speed-up", "Products alone", "Their speed-up")
+    for name, job in JOBS.items():
+        data = own_batches(job)
+        sides = Recloom(job, data), TorchRec(job, data, pipelined=False), Products(job)
+        own, peer, floor = (1e3 * x for x in step_seconds(dict(enumerate(sides))).values())
+        ratios = f"{peer / own:.2f}x", f"{floor:.1f}", f"{peer / floor:.2f}x"
+        print_row(name, f"{own:.1f}", f"{peer:.1f}", *ratios)
+
+
+def write_job(job, path):
+    """A job's batches as Parquet. Returns the settings of its model."""
+    rng, count = np.random.default_rng(0), len(job.names)
+    batches = [x.view(count, BATCH, -1) for x, _, _ in job.workload.batches(FILE_BATCHES)]
+    columns = {"c0": rng.random(FILE_BATCHES * BATCH) < 0.25}
+    columns |= {f"x{n}": rng.normal(size=FILE_BATCHES * BATCH) for n in range(DENSE)}
+    for name, ids in zip(job.names, torch.cat(batches, 1).numpy(), strict=True):
+        bags = pa.FixedSizeListArray.from_arrays(ids.ravel(), ids.shape[1])
+        columns[name] = bags if ids.shape[1] > 1 else ids.ravel()
+    pq.write_table(pa.table(columns), path)
+    role = "list" if ids.shape[1] > 1 else "id"
+    model = {"name": "dlrm", "dim": job.workload.D, "bottom": job.bottom, "hidden": job.top}
+    return (
+        {f"model.{key}": value for key, value in (model | {"dropout": 0.0}).items()}
+        | {f"columns.{name}": role for name in job.names}
+        | {"data.bins": 0, "data.min_count": 1, "training.batch_size": BATCH}
+    )
+
+
+def rates(path, settings):
+    """Rows a second in one run, whose epochs come in turns from the file and from memory."""
+    epochs = []
+
+    class Alternating(Loader):
+        def __iter__(self):
+            batches = super().__iter__()
+            if self._seed is None:  # validation
+                yield from batches
+                return
+            batches = list(batches) if len(epochs) % 2 == 0 else batches
+            start = perf_counter()
+            yield from batches
+            epochs.append(len(self._rows) / (perf_counter() - start))
+
+    length = {"training.epochs": EPOCHS, "training.patience": EPOCHS, "run.cache_gb": 0.0}
+    with (
+        mock.patch("recloom.job.training.Loader", Alternating),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        fit(path, "c0", path.with_name("run"), settings=settings | length)
+    return median(epochs[1::2]), median(epochs[2::2])
+
+
+def from_files():
+    print_header("Job", "From the file, rows a second", "From memory", "Share")
+    for name in (*JOBS, "The defaults, on Criteo-shaped TSV"):
+        with tempfile.TemporaryDirectory() as folder:
+            path, settings = Path(folder, "rows"), {}
+            if name in JOBS:
+                settings = write_job(JOBS[name], path)
+            else:
+                write_criteo(path, FILE_BATCHES * BATCH)
+            file, memory = rates(path, settings)
+        print_row(name, f"{file:,.0f}", f"{memory:,.0f}", f"{file / memory:.0%}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["step", "file"])
+    parts = parser.parse_args().parts
+    if "step" in parts:
+        on_ranks(steps, 1)
+    if "file" in parts:
+        from_files()
+
+
+if __name__ == "__main__":
+    main()
