@@ -21,8 +21,9 @@ PIP := $(BIN)/python -m pip install --quiet
 demo: .venv/installed
 	$(BIN)/recloom demo
 
+# With more threads than cores, OpenMP's spinning would starve the other worker.
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 # On a GPU if there is one, and otherwise in Triton's interpreter.
 test-gpu-kernels: .venv/installed

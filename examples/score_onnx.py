@@ -2,7 +2,8 @@
 
 python score_onnx.py BUNDLE ROWS.csv
 
-It expects tidy cells: ids spelt as in the vocabulary, plain numbers, and ISO 8601 times.
+It expects tidy cells: ids spelt as in the vocabulary, lists without brackets, plain numbers, and
+times in ISO 8601 or as seconds since 1970.
 """
 
 import csv
@@ -60,8 +61,12 @@ class Model:
         return self.session.run(["scores"], inputs)[0]
 
     def amount(self, name, cell):
-        if not cell or self.columns[name]["role"] == "number":
-            return float(cell or "nan")
+        if cell in ("", "NA"):
+            return np.nan
+        if self.columns[name]["role"] == "number":
+            return float(cell)
+        if cell.isdigit() and len(cell) in (9, 10):
+            return int(cell)
         moment = datetime.fromisoformat(cell)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 

@@ -14,11 +14,18 @@ from recloom.data.settings import Column, Label
 from recloom.embedding import SparseOptimizer
 from recloom.job.config import Config
 from recloom.train import Hook
+from recloom.train.state import LastBatch
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = "embedding errors job metrics models profiler sharding train train.schedules workload"
 EXTENDED = Hook, SparseOptimizer
 MADE_BY_RECLOOM = "Plan", "Run", "ShardedModel"  # their constructors are not public
+INTERNAL = "Metric.value", "Schedule.stage"
+ATTRIBUTES = {  # of instances, which the docs name
+    "EmbeddingCollection": "features operator",
+    "Profiler": "traces",
+    "ShardedModel": "module plan",
+}
 
 
 def sections():
@@ -37,7 +44,7 @@ def settings_page():
     for title, section in sections().items():
         lines += ["", f"## [{title}]", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
         for key, field in section.model_fields.items():
-            default = "inferred" if field.is_required() else f"`{_toml(field.default)}`"
+            default = "inferred" if key in ("role", "kind") else f"`{_toml(field.default)}`"
             cells = (x.replace("|", "\\|") for x in (f"`{key}`", default, field.description))
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
@@ -56,6 +63,7 @@ def surface():
         module = importlib.import_module(f"recloom.{package}")
         for name in module.__all__:
             lines += _described(f"{package}.{name}", getattr(module, name))
+    lines += [f"train.Run.last_batch.{name}" for name in LastBatch._fields]
     for name, command in typer.main.get_command(app).commands.items():
         lines += [f"recloom {name} {parameter.opts[0]}" for parameter in command.params]
     lines += [
@@ -74,9 +82,10 @@ def _described(path, value):
         return [named]
     lines = [named] if value.__name__ in MADE_BY_RECLOOM else [named, path + _signature(value)]
     inherited = {name for base in bases for name in dir(base)} - {"forward"}
-    for name in sorted({name for base in own for name in vars(base)} - inherited):
-        if not name.startswith("_"):
-            member = getattr(value, name)
+    names = {name for base in own for name in vars(base)} - inherited
+    for name in sorted(names.union(ATTRIBUTES.get(value.__name__, "").split())):
+        if not name.startswith("_") and f"{value.__name__}.{name}" not in INTERNAL:
+            member = getattr(value, name, None)
             lines.append(f"{path}.{name}{_signature(member) if inspect.isroutine(member) else ''}")
     return lines
 

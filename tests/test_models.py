@@ -88,8 +88,11 @@ def test_sequences_keep_the_last_ids_apart_and_pool_the_rest():
 
 
 def test_padding_changes_nothing_in_din():
-    model, dense = DIN(shared_table(), 2, histories={"seen": "item"}, length=4), torch.randn(3, 2)
-    short, model.length = model(dense, HISTORIES), 9
+    model, dense = (
+        DIN(shared_table(), 2, histories={"seen": "item"}, history_length=4),
+        torch.randn(3, 2),
+    )
+    short, model.history_length = model(dense, HISTORIES), 9
     torch.testing.assert_close(model(dense, HISTORIES), short)
 
 

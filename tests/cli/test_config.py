@@ -55,6 +55,7 @@ def test_flags_outrank_set_which_outranks_the_file(tmp_path):
         ("dropuot=0.1", r"Did you mean 'model.dropout'"),
         ("columns.x.seperator=;", "Did you mean 'separator'"),
         ("columns.x=category", "'id', 'number', 'time', 'list' or 'ignored'"),
+        ("model.args.hidden=[4]", "only a class of your own"),
         ("model.name=dlmr", "give dcn, lr"),
         ("model.dim=0", r"model.dim cannot be 0: it must be greater than or equal to 1"),
         ("model.dim=true", "valid integer"),
@@ -83,3 +84,13 @@ def test_unreadable_config_files(tmp_path, content, message):
     (tmp_path / "a.toml").write_text(content)
     with pytest.raises(UserError, match=message):
         read_config(tmp_path / "a.toml")
+
+
+def test_text_stays_text_and_python_values_are_taken(tmp_path):
+    (tmp_path / "a.toml").write_text('data.train = ["~/a.csv"]')
+    flags = {"model.hidden": (4, 2), "run.cache_dir": tmp_path}
+    texts = ["training.init_from=2024-01-05", "labels.y.positive=1.50"]
+    config = read_config(tmp_path / "a.toml", texts, flags)
+    assert (config.training.init_from, config.labels["y"].positive) == ("2024-01-05", "1.50")
+    assert (config.model.hidden, config.run.cache_dir) == ([4, 2], str(tmp_path))
+    assert "~" not in config.data.train[0]

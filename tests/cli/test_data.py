@@ -17,8 +17,13 @@ def frame(log):
     frame = log[:1000].to_pandas().drop(columns="buy")
     frame["price"] = frame["price"].round(4)
     frame["city"] = np.array(["Zürich", "Nîmes", 'a "b",\nc'])[frame["user_id"] % 3]
+    frame["member"] = frame["user_id"] % 4 == 0
     frame["at"] = np.datetime64("2024-03-01T00:00:00") + 5000 * np.arange(1000)
     return frame
+
+
+def write_plainly(frame, path):
+    frame.astype({"click": bool}).to_csv(path)
 
 
 def write_excel_export(frame, path):
@@ -42,9 +47,12 @@ def write_folder(frame, path):
     frame[600:].astype({"user_id": float}).to_csv(path / "3", index=False, encoding="utf-8-sig")
 
 
-@pytest.mark.parametrize("write", [write_excel_export, write_json_lines, write_folder])
+@pytest.mark.parametrize(
+    "write", [write_plainly, write_excel_export, write_json_lines, write_folder]
+)
 def test_a_messy_file_trains_the_model_of_the_clean_one(recloom, frame, tmp_path, write):
-    frame.to_csv(tmp_path / "clean", index=False)
+    frame = frame.drop(columns="city") if write is write_plainly else frame  # it needs quotes
+    frame.to_parquet(tmp_path / "clean")
     write(frame, tmp_path / "messy")
     results = []
     for name in ("clean", "messy"):
@@ -80,7 +88,7 @@ def test_the_cache_is_reused_until_the_file_or_the_cache_changes(recloom, frame,
 
 
 def test_skipping_is_opt_in_and_counted(recloom, frame, tmp_path):
-    lines = frame.drop(columns="city").to_csv(index=False).splitlines(keepends=True)
+    lines = frame.drop(columns=["city", "member"]).to_csv(index=False).splitlines(keepends=True)
     (tmp_path / "clean").write_text("".join(lines))
     lines[9:9] = ["r,1\n", "r,maybe,1,1,a,2024-03-01\n", "r,1,1,1,a,2024-13-45\n"]
     (tmp_path / "a").write_text("".join(lines))

@@ -220,13 +220,13 @@ def test_resume_never_takes_over_another_folder(recloom, files, tmp_path):
 
 
 def test_the_time_limit_leaves_a_model_and_no_mark(recloom, files, whole, tmp_path):
-    run, limit = tmp_path / "run", "--set=run.minutes=1e-9"
+    run, limit = tmp_path / "run", "--set=run.max_minutes=1e-9"
     result = recloom("train", files / "train.csv", *JOB, limit, "--out", run)
     assert "Epoch 1, step 1:" in result.err
     assert "1,000 rows" in recloom("evaluate", run, files / "test.csv").out
     again = shlex.split(result.err.splitlines()[-1])[1:]
     assert "Epoch 1, step 2:" in recloom(*again).err
-    recloom(*again, "--set=run.minutes=0")
+    recloom(*again, "--set=run.max_minutes=0")
     assert outcome(recloom, files, run) == whole
 
 

@@ -65,6 +65,8 @@ def test_a_failed_prediction_writes_and_replaces_nothing(recloom, run, files, tm
     for arguments, message in [
         ([files / "test.csv", "--out", out], "pass --overwrite"),
         ([bad, "--out", bad, "--overwrite"], "one of the input files"),
+        ([tmp_path, "--out", bad, "--overwrite"], "one of the input files"),
+        ([tmp_path / "a.*", "--out", bad, "--overwrite"], "one of the input files"),
         ([bad, "--out", tmp_path / "s.json"], ".csv or .parquet"),
         ([bad, "--out", out, "--overwrite", "--keep", "tag"], "Did you mean 'tags'"),
         ([files / "test.csv", bad, "--out", out, "--overwrite"], "line 2, column 'price'"),

@@ -73,7 +73,7 @@ def test_onnx_agrees_at_any_batch_size(recloom, rows, tmp_path, monkeypatch, mod
     settings = {
         "model.name": model,
         "model.args": {"width": 16} if ":" in model else {},
-        "model.history": 3,
+        "model.history_length": 3,
         "columns.shop.buckets": 7,
         "training.epochs": 2,
     }
@@ -126,7 +126,7 @@ def test_a_failed_export_leaves_nothing(recloom, run, tmp_path, monkeypatch):
         patch.setattr("recloom.models.DCNv2.forward", lambda _, x, ids: x * torch.ones(len(x), 2))
         assert "only one batch size" in recloom(*command, "--onnx", code=2).err
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert "[onnx]" in recloom(*command, "--onnx", code=2).err
+    assert "pip install onnxscript" in recloom(*command, "--onnx", code=2).err
     monkeypatch.setattr("recloom.models.DCNv2.eval", lambda model: model)  # dropout stays on
     assert "scores differently" in recloom(*command, code=2).err
     assert not list(tmp_path.iterdir())

@@ -58,6 +58,7 @@ def test_distinct_ids_stay_distinct():
         ["1,2", "", None, " 3 ,"],
         ["[1, 2]", "[]", "", "['3']"],
         ["[ 1\n 2]", "{}", "()", "(3,)"],
+        ["[np.int64(1), np.float64(2.0)]", "[]", "", "[np.str_('3')]"],
         [[1, 2], [], None, [3, None]],
     ],
 )
@@ -70,6 +71,7 @@ def test_lists(values):
     ("values", "decimal"),
     [
         (["1234.5", "", "NA", "+2", "-1e3"], "auto"),
+        (["1234.5", "", "#REF!", "2", "\N{MINUS SIGN}1000"], "auto"),
         (["1234,5", "", "?", "2", "-1000"], "auto"),
         (["1,234.5", " ", "null", "2", "-1,000"], "auto"),
         (["1.234,5", "", "\\N", "2", "-1.000"], ","),
@@ -108,6 +110,7 @@ def labels(cells, **options):
         ([True, False, None], {}),
         (["Spam ", "ham", ""], {"positive": "spam", "negative": "ham"}),
         (["buy", "view", ""], {"positive": "buy"}),
+        (["buy", "none", "NA"], {"positive": "buy"}),
         ([0, 1, None], {"negative": "1"}),
         (["1,0", "0,0", ""], {"kind": "regression"}),
     ],

@@ -25,7 +25,8 @@ def findings(tmp_path, columns, configured=None):
 
 
 def role(tmp_path, name, values):
-    return findings(tmp_path, {name: values}).columns[name].model_dump(exclude_defaults=True)
+    column = findings(tmp_path, {name: values}).columns[name]
+    return {"role": column.role} | column.model_dump(exclude_defaults=True)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,15 @@ def role(tmp_path, name, values):
         ("x", ["Mar 5, 2024", "5 March 2024", "5-Mar-24", "Mar 5, 2024"], "time"),
         ("x", ["25/03/2024", "01/02/2024"], {"role": "time", "format": "dmy"}),
         ("x", [date(2024, 1, 2), None, date(2024, 1, 3)], "time"),
+        ("time", [202403251230, 202403260000], {"role": "time", "format": "%Y%m%d%H%M"}),
+        ("price", ["1.5", "#DIV/0!", "2.5"], "number"),
+        (
+            "price",
+            [*(f"{x}.5" for x in range(20)), "about 3"],
+            {"role": "number", "words": "missing"},
+        ),
+        ("x", ["2024-01", "2024-02", "2024-02"], "time"),
+        ("x", ["1.5", "\N{MINUS SIGN}2.5"], "number"),
         ("version", ["1.2.10", "1.2.11", "1.2.10"], "id"),
         ("x", ["1,204.50", "17.25"], "number"),
         ("x", [{"a": 1}, {"a": 2}], "ignored"),
@@ -106,6 +116,15 @@ def test_what_could_be_misread_is_not_guessed_at(tmp_path, values, message):
         role(tmp_path, "x", values)
 
 
+@pytest.mark.parametrize("options", [{"buckets": 9}, {"table": "item"}])
+@pytest.mark.parametrize(
+    ("values", "expected"), [([7, 8], "id"), (["a|b", "c"], "list"), ([[7], [8]], "list")]
+)
+def test_a_tables_options_leave_the_role_to_the_cells(tmp_path, options, values, expected):
+    found = findings(tmp_path, {"x": values, "item": [7, 8]}, {"x": Column(**options)})
+    assert found.columns["x"] == Column(role=expected, **options)
+
+
 def test_a_history_shares_the_items_table_though_users_have_the_same_numbers(tmp_path):
     rng = np.random.default_rng(0)
     items = rng.permutation(200)[rng.zipf(1.3, (2000, 4)) % 200]
@@ -126,6 +145,8 @@ def test_a_history_shares_the_items_table_though_users_have_the_same_numbers(tmp
         (["<=50K", ">50K", ">50K"], {"positive": ">50K", "negative": "<=50K"}),
         (["paid", "unpaid", "paid"], {"positive": "paid", "negative": "unpaid"}),
         (["view", "view", "Buy"], {"positive": "Buy", "negative": "view"}),
+        (["other", "other", "novel"], {"positive": "novel", "negative": "other"}),
+        (["noclick", "click", "click"], {"positive": "click", "negative": "noclick"}),
         ([1, 2, 2], {"positive": "2", "negative": "1"}),
         ([1, 2, 3, 4.5], {"kind": "regression"}),
     ],

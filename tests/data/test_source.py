@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from recloom.data import limits
 from recloom.data.cells.ids import read_ids
+from recloom.data.cells.numbers import read_numbers
 from recloom.data.chunk import Skipped
 from recloom.data.files import expand
 from recloom.data.formats import text
@@ -76,6 +77,7 @@ def test_a_guess_that_could_be_wrong_is_told(tmp_path, content, warning):
         assert read(tmp_path / "a", content) == ROWS
 
 
+@pytest.mark.filterwarnings("ignore:.*seems to hold whole rows")
 @given(
     st.lists(st.lists(st.text('ab,"\n\t;', max_size=5), min_size=2, max_size=2), min_size=1),
     st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
@@ -161,6 +163,37 @@ def test_column_names_and_quoted_cells_are_only_text(tmp_path):
 )
 def test_headers_are_recognised(tmp_path, content, columns):
     assert list(read(tmp_path / "a", content, expected=())) == columns
+
+
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_a_cell_is_read_alike_in_any_column_and_by_each_parser(tmp_path, quote):
+    cells = {
+        "True": "true",
+        "FALSE": "false",
+        " é ": "é",
+        "7.0": "7",
+        "1e+05": "100000",
+        "NA": "NA",
+    }
+    content = "y,a,b\n" + "".join(f"{quote}{x}{quote},{x},{x}\n" for x in cells)
+    assert [*read(tmp_path / "a", content).values()] == [[*cells.values()]] * 3
+
+
+def test_a_row_that_has_the_labels_name_is_not_the_header(tmp_path):
+    assert read(tmp_path / "a", ",x,y\n0,a,y\n1,b,n\n")["x"] == ["a", "b"]
+
+
+def test_stray_quotes_in_a_csv_are_noticed(tmp_path):
+    with pytest.warns(UserWarning, match="line 3: a quoted cell seems to hold whole rows"):
+        read(tmp_path / "a", 'y,q,z\n1,a,1\n1,"big,2\n0,b,3\n0,12",4\n')
+
+
+def test_a_point_is_in_doubt_beside_decimal_commas(tmp_path):
+    (tmp_path / "a").write_text("price\tcount\n1795,89\t360\n2,5\t1.485\n")
+    [source] = open_sources([tmp_path / "a"], DataSettings(), [])
+    [chunk] = source.chunks(["count"], Skipped(False))
+    with pytest.raises(UserError, match=r"'1\.485' can be read in two ways"):
+        read_numbers(chunk, "count")
 
 
 def test_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path):

@@ -52,7 +52,7 @@ def test_what_a_hook_reads_is_complete_and_read_only():
     run = fit([on(step=lambda run: seen.append((run.progress, run.last_batch)))], train=Slow("ab"))
     assert [progress for progress, _ in seen] == [0.25, 0.5, 0.5, 0.5, 0.75, 1, 1, 1]
     last = seen[1][1]
-    assert last.sample is BATCHES[1]
+    assert last.data is BATCHES[1]
     assert (last.rows, last.target.item(), last.output.shape) == (1, 2, (1, 1))
     assert last.fetch_seconds >= 0.02
     assert not last.loss.requires_grad

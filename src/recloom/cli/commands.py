@@ -124,7 +124,9 @@ def train(
     model: Annotated[str | None, Option(metavar="NAME", help=_MODELS)] = None,
     epochs: Annotated[int | None, Option(metavar="N", help="The most epochs to run.")] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="Rows per step.")] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Decides all that is random.")] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Seeds weights, order and dropout.")
+    ] = None,
     device: Annotated[
         str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. [default: a GPU, if any]")
     ] = None,

@@ -90,7 +90,7 @@ def run_training(config: Config, out: Path, resume: bool) -> None:
     print(f"The model is in {out}, with a report in {out / REPORT}.")
     print(f"Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
     if outcome.out_of_time:
-        output.note(f"Stopped at the time limit, run.minutes. To go on:\n  {again}")
+        output.note(f"Stopped at the time limit, run.max_minutes. To go on:\n  {again}")
 
 
 def _interrupted(error: KeyboardInterrupt, out: Path, again: str, quiet: bool) -> NoReturn:

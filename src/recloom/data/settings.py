@@ -14,7 +14,7 @@ FILE_KEYS = ("delimiter", "header", "names", "quotes", "encoding", "skip_lines",
 COLUMN_KEYS = ("separator", "decimal", "words", "format")
 LABEL_KEYS = ("positive", "negative", "decimal")
 
-_IMPLIED_ROLES = {"separator": "list", "table": "list", "format": "time", "buckets": "id"}
+_IMPLIED_ROLES = {"separator": "list", "format": "time", "decimal": "number", "words": "number"}
 
 
 class Section(BaseModel):
@@ -28,8 +28,8 @@ class Section(BaseModel):
 class Column(Section):
     """How to read one column. In a config, a bare role stands for `{role = ...}`."""
 
-    role: Role
-    """id, number, time, list or ignored. Any other key implies it."""
+    role: Role = "id"
+    """id, number, time, list or ignored. If absent, the other keys and the cells decide."""
     separator: Annotated[str, Field(min_length=1)] = "|"
     """list: what divides the ids of one that is written as text."""
     table: str = ""
@@ -46,9 +46,9 @@ class Column(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_role(cls, value: Any) -> Any:
-        if isinstance(value, dict) and value:  # an option implies its role
-            implied = (role for key, role in _IMPLIED_ROLES.items() if key in value)
-            return {"role": next(implied, "number")} | value
+        if isinstance(value, dict):
+            implied = [role for key, role in _IMPLIED_ROLES.items() if key in value]
+            return {"role": implied[0]} | value if implied else value
         return {"role": value} if isinstance(value, str) else value
 
     @field_validator("format")

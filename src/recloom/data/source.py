@@ -53,7 +53,6 @@ class Source:
             for position, name in enumerate(names)
             if re.fullmatch(r"__index_level_\d+__|Unnamed: 0", name) or (position, name) == (0, "")
         ]
-        self.unnamed = [self.columns[position] for position, name in enumerate(names) if not name]
 
     def require(self, names: Iterable[str], purpose: str) -> None:
         present = set(self.columns)

@@ -125,3 +125,7 @@ class BatchedEmbedding(Operator):
 
 def operators_in(module: nn.Module) -> list[BatchedEmbedding]:
     return [child for child in module.modules() if isinstance(child, BatchedEmbedding)]
+
+
+def tables_in(module: nn.Module) -> set[nn.Parameter]:
+    return {table for operator in operators_in(module) for table in operator.parameters()}

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from recloom.data.settings import Column, DataSettings, Label, Section
 
@@ -43,10 +43,12 @@ class ModelSettings(Section):
     """dcn: their inner width."""
     bottom: list[Count] = Field(default=[64])
     """dlrm: the widths of the MLP that reads the numbers."""
-    history: Annotated[int, Field(ge=1, le=10_000)] = 30
+    history_length: Annotated[int, Field(ge=1, le=10_000)] = 30
     """din: how many of a history's last ids it weighs singly."""
     experts: Count = 3
     """mmoe, ple: how many shared experts."""
+    levels: Count = 2
+    """ple: how many levels of experts."""
     list_pooling: Literal["mean", "sum"] = "mean"
     """How a list's embeddings combine: mean or sum."""
     init_scale: Rate = 0.01
@@ -60,6 +62,13 @@ class ModelSettings(Section):
         if name not in MODEL_TITLES and ":" not in name and "." not in name:
             raise ValueError(f"give {', '.join(MODEL_TITLES)}, or your own as 'module:Class'")
         return name
+
+    @field_validator("args")
+    @classmethod
+    def _for_own_class(cls, args: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if args and info.data.get("name") in MODEL_TITLES:
+            raise ValueError("only a class of your own takes them; use the other keys of [model]")
+        return args
 
 
 class TrainingSettings(Section):
@@ -138,7 +147,7 @@ class RunSettings(Section):
     """Also save a checkpoint after each so many steps; 0 is only after validations."""
     keep_checkpoints: Count = 2
     """How many of the newest to keep."""
-    minutes: Decay = 0.0
+    max_minutes: Decay = 0.0
     """Stop, ready to resume, after training for so long; 0 is no limit."""
     log_every: Count = 100
     """Steps between records in history.jsonl and TensorBoard."""

@@ -42,7 +42,8 @@ def read_config(
         _assign(values, *_parse_assignment(assignment))
     for key, value in (flags or {}).items():
         if value is not None:
-            _assign(values, _parse_key(key), value)
+            value = list(value) if isinstance(value, tuple) else value
+            _assign(values, _parse_key(key), str(value) if isinstance(value, Path) else value)
     try:
         return Config.model_validate(values)
     except ValidationError as error:
@@ -84,7 +85,9 @@ def _read_file(path: Path) -> dict[str, Any]:
     data = values.get("data")
     for key in ("train", "valid"):
         if isinstance(data, dict) and isinstance(files := data.get(key), list):
-            data[key] = [str(path.parent / f) if isinstance(f, str) else f for f in files]
+            data[key] = [
+                str(path.parent / Path(f).expanduser()) if isinstance(f, str) else f for f in files
+            ]
     for title, key in (("training", "init_from"), ("run", "cache_dir")):
         section = values.get(title)
         if isinstance(section, dict) and isinstance(folder := section.get(key), str) and folder:
@@ -98,9 +101,13 @@ def _parse_assignment(assignment: str) -> tuple[Key, Any]:
         raise UserError(f"--set takes key=value, as in model.dim=32; got {assignment!r}.")
     key, text = _parse_key(match[1].strip()), match[2]
     try:
-        return key, tomllib.loads(f"value = {text}")["value"]
+        value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:  # a shell would strip the quotes from text
         return key, text
+    section = _BY_COLUMN[key[0]][0] if key[0] in _BY_COLUMN else _SECTIONS.get(key[0])
+    field = section.model_fields.get(key[-1]) if section else None
+    # Such as a folder named 2024-01-05.
+    return key, text if field and field.annotation is str and not isinstance(value, str) else value
 
 
 def _parse_key(text: str) -> Key:
@@ -137,8 +144,6 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> str:
         return _unknown_key(place, problem["input"])
     place = place[:3] if place[0] in _BY_COLUMN else place[:2]
     key = ".".join(place)
-    if problem["type"] == "missing":
-        return f"{key} is missing. Set it to 'id', 'number', 'time', 'list' or 'ignored'."
     # A setting that takes either of two types has a complaint for each.
     own = [p["msg"] for p in problems if tuple(map(str, p["loc"][: len(place)])) == place]
     wanted = " or ".join(

@@ -27,7 +27,7 @@ def config_text(
         )
     lines += ["", "[columns]", "# Each is id, number, time, list or ignored."]
     for name, column in config.columns.items():
-        options = column.model_dump(exclude_defaults=True)
+        options = {"role": column.role} | column.model_dump(exclude_defaults=True)
         if column.role == "list":
             options["separator"] = column.separator
         value = options if len(options) > 1 else column.role

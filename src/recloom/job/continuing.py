@@ -37,6 +37,8 @@ def job_config(
     earlier = stored_config(Path(config.training.init_from))
     base = earlier.model_dump(exclude={"data": {"train", "valid"}, "run": True})
     base["columns"] = {name: c for name, c in base["columns"].items() if c["role"] != "ignored"}
+    if config.data.valid:
+        del base["data"]["split_by"]
     return read_config(path, assignments, flags, base)
 
 

@@ -28,7 +28,7 @@ class JobHooks:
         """`chosen` is from `chosen_hooks`."""
         training, run = config.training, config.run
         self.best = train.BestWeights(folder / WEIGHTS)
-        self.time_limit = train.TimeLimit(60 * run.minutes) if run.minutes else None
+        self.time_limit = train.TimeLimit(60 * run.max_minutes) if run.max_minutes else None
         profiled = replace(USUAL_STEPS, active=run.profile_steps) if run.profile else None
         kinds = {name: label.kind for name, label in config.labels.items()}
         headlines = [f"{name}/{HEADLINES[kind]}" for name, kind in kinds.items()]

@@ -1,6 +1,7 @@
 """Opening a job's files, and completing its config from what they hold."""
 
 import contextlib
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -117,6 +118,8 @@ def _check_names(config: Config) -> None:
         raise UserError("No label. Name the column to predict with --label.")
     if data.valid and data.split_by:
         raise UserError("data.split_by holds out training rows, but --valid is given. Drop one.")
+    for name in sorted(config.labels.keys() - set(data.labels)):
+        warnings.warn(f"{name!r} is under [labels], but no --label names it.", stacklevel=1)
     outputs = dict.fromkeys(data.labels, "a label")
     if data.weight in outputs:
         raise UserError(f"{data.weight!r} is a label, so it cannot be data.weight. Name another.")

@@ -48,6 +48,8 @@ def _tasks(config: Config) -> list[Task]:
             [*grouped, *extra] if kind == "binary" else [x for x in extra if _takes(x, 2.5, True)]
         )
         tasks.append(Task(name, list(dict.fromkeys([*METRIC_TITLES[kind], *more]))))
+    if unused := set(extra).difference(*(task.metrics or () for task in tasks)):
+        raise UserError(f"metrics.extra: {min(unused)!r} needs a binary label. Remove it.")
     return tasks
 
 

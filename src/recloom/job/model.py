@@ -20,10 +20,10 @@ _MODELS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
     "deepfm": (models.DeepFM, _DEEP),
     "dlrm": (models.DLRM, (*_DEEP, "bottom")),
     "dcn": (models.DCNv2, (*_DEEP, "cross_layers", "cross_rank")),
-    "din": (models.DIN, _DEEP),
+    "din": (models.DIN, (*_DEEP, "history_length")),
     "shared-bottom": (models.SharedBottom, _DEEP),
     "mmoe": (models.MMoE, (*_DEEP, "experts")),
-    "ple": (models.PLE, (*_DEEP, "experts")),
+    "ple": (models.PLE, (*_DEEP, "experts", "levels")),
 }
 
 
@@ -67,7 +67,7 @@ def build_model(config: Config, shape: Shape) -> nn.Module:
     keys = _MODELS[settings.name][1] if settings.name in _MODELS else ()
     args: dict[str, Any] = {key: getattr(settings, key) for key in keys}
     if settings.name == "din":
-        args |= {"histories": histories(config), "length": settings.history}
+        args["histories"] = histories(config)
     where, sizes = f"model {settings.name!r}", (shape.numbers, len(config.data.labels))
     model = built(model_class(config), where, embeddings, *sizes, args=args | settings.args)
     if not any(module is embeddings for module in model.modules()):

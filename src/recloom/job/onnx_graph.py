@@ -28,7 +28,7 @@ _Padded = dict[str, torch.Tensor]  # by feature: [rows] ids, or [rows, width] id
 
 def require_packages() -> None:
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise UserError(f"--onnx needs {missing[0]}. Run: pip install 'recloom[onnx]'")
+        raise UserError(f"--onnx needs the 'onnx' extra. Run: pip install {' '.join(missing)}")
 
 
 class _Table(nn.Module):

@@ -5,7 +5,7 @@ import inspect
 import torch
 
 from recloom import embedding
-from recloom.embedding.batched import operators_in
+from recloom.embedding.batched import tables_in
 from recloom.job.config import ScheduleSettings, TrainingSettings
 from recloom.train import schedules
 
@@ -24,7 +24,7 @@ def build_optimizers(
     settings: TrainingSettings, model: torch.nn.Module
 ) -> list[torch.optim.Optimizer]:
     """The dense one, then the sparse one."""
-    tables = {parameter for operator in operators_in(model) for parameter in operator.parameters()}
+    tables = tables_in(model)
     dense = [parameter for parameter in model.parameters() if parameter not in tables]
     sparse = getattr(embedding, settings.sparse_optimizer)
     return [

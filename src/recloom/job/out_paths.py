@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from recloom._files import LOCK
+from recloom.data.files import expand
 from recloom.errors import UserError
 from recloom.job.run_files import CHECKPOINTS, MANIFEST, WEIGHTS
 
@@ -34,7 +35,7 @@ def check_run_folder(folder: Path, resume: bool = False) -> None:
 def check_scores_file(out: Path, inputs: Sequence[Path], overwrite: bool) -> None:
     if out.suffix.lower() not in (".csv", ".parquet"):
         raise UserError(f"--out must end in .csv or .parquet, got {out}.")
-    if out.is_dir() or (out.exists() and any(f.exists() and out.samefile(f) for f in inputs)):
+    if out.is_dir() or (out.exists() and any(out.samefile(file.path) for file in expand(inputs))):
         raise UserError(f"{out} is a folder or one of the input files. Choose another --out.")
     if out.exists() and not overwrite:
         raise UserError(f"{out} already exists. Choose another --out, or pass --overwrite.")

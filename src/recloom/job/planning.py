@@ -39,7 +39,7 @@ def plan_file(
         workload,
         ranks,
         optimizer=OPTIMIZERS[optimizer],
-        memory=None if memory_gb is None else memory_gb * 1e9,
+        memory_bytes=None if memory_gb is None else memory_gb * 1e9,
         pins=places,
         wire_dtype=getattr(torch, wire_dtype),
     ).describe()

@@ -4,7 +4,7 @@ import json
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +53,8 @@ def writing_to(folder: Path, resume: bool) -> Iterator[None]:
     check_run_folder(folder, resume)
     existed = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with ExitStack() as held:
+        held.callback(claim(folder).release)
         check_run_folder(folder, resume)  # another job may have come and gone
         was_a_run = (folder / MANIFEST).exists()
         try:
@@ -70,15 +71,6 @@ def writing_to(folder: Path, resume: bool) -> Iterator[None]:
                 if not existed:
                     with suppress(OSError):  # a user's hook has put something there
                         folder.rmdir()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = claim(folder)
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _remove(path: Path) -> None:

@@ -24,7 +24,7 @@ class DIN(nn.Module):
         dense_features: How many numbers a row has.
         tasks: How many logits to give.
         histories: For each feature that lists earlier ids, the feature with the candidate's id.
-        length: How many of a history's last ids are weighed singly; see `sequences`.
+        history_length: How many of a history's last ids are weighed singly; see `sequences`.
         hidden: The widths of the MLP.
         dropout: The share of embedding values and of the MLP's units dropped in training.
     """
@@ -36,7 +36,7 @@ class DIN(nn.Module):
         tasks: int = 1,
         *,
         histories: Mapping[str, str],
-        length: int = 30,
+        history_length: int = 30,
         hidden: Sequence[int] = (128, 64),
         dropout: float = 0.0,
     ) -> None:
@@ -46,14 +46,18 @@ class DIN(nn.Module):
                 f'histories must pair some of {embeddings.features}, as in {{"seen": "item"}}.'
             )
         dim = common_dim(embeddings, "DIN")
-        self.embeddings, self.histories, self.length = embeddings, dict(histories), length
+        self.embeddings, self.histories, self.history_length = (
+            embeddings,
+            dict(histories),
+            history_length,
+        )
         self.attention = nn.ModuleList(tower([4 * dim, _ATTENTION_WIDTH], 1) for _ in histories)
         self.dropout = Dropout(dropout)
         width = (len(embeddings.features) + len(histories)) * dim + dense_features
         self.top = tower([width, *hidden], tasks, dropout)
 
     def forward(self, dense: torch.Tensor, sparse: SparseBatch) -> torch.Tensor:
-        vectors, present = self.embeddings.sequences(sparse, self.histories, self.length)
+        vectors, present = self.embeddings.sequences(sparse, self.histories, self.history_length)
         parts = [vector for name, vector in vectors.items() if name not in self.histories]
         for (history, candidate), attention in zip(
             self.histories.items(), self.attention, strict=True

@@ -11,7 +11,7 @@ from recloom.embedding import (
     EmbeddingCollection,
     SparseBatch,
 )
-from recloom.embedding.batched import operators_in
+from recloom.embedding.batched import tables_in
 from recloom.sharding.operator import ShardedEmbedding
 from recloom.sharding.placement import Plan
 from recloom.sharding.team import Team
@@ -31,8 +31,8 @@ class ShardedModel(nn.Module):
         self._calls = 0
         self._collections = [m for m in module.modules() if isinstance(m, EmbeddingCollection)]
         self._find_unused = find_unused
-        tables = {id(weight) for op in operators_in(module) for weight in op.parameters()}
-        self._dense = [weight for weight in module.parameters() if id(weight) not in tables]
+        tables = tables_in(module)
+        self._dense = [weight for weight in module.parameters() if weight not in tables]
         self._connect()
 
     def _connect(self) -> None:

@@ -31,12 +31,14 @@ def plan(
     ranks: int,
     *,
     optimizer: type[SparseOptimizer] = RowwiseAdagrad,
-    memory: float | None = None,
+    memory_bytes: float | None = None,
     pins: Mapping[str, Pin] | None = None,
     wire_dtype: torch.dtype = torch.float32,
 ) -> Plan:
     """What `shard` would do with a workload's tables on so many ranks. It allocates nothing."""
-    return place(workload.tables, traffic_of(workload), ranks, optimizer, memory, pins, wire_dtype)
+    return place(
+        workload.tables, traffic_of(workload), ranks, optimizer, memory_bytes, pins, wire_dtype
+    )
 
 
 def traffic_of(workload: "Workload") -> Traffic:

@@ -33,7 +33,7 @@ def shard(
     *,
     optimizer: type[SparseOptimizer] = RowwiseAdagrad,
     workload: "Workload | None" = None,
-    memory: float | None = None,
+    memory_bytes: float | None = None,
     pins: Mapping[str, Pin] | None = None,
     wire_dtype: torch.dtype = torch.float32,
     find_unused_parameters: bool = False,
@@ -50,7 +50,7 @@ def shard(
             that is already built is changed in place.
         optimizer: The class that will train the tables, which decides their state and their cuts.
         workload: Recorded traffic for the planner. By default, every bag has one id.
-        memory: The most bytes of tables and their state for one rank.
+        memory_bytes: The most that one rank's tables and their state may take.
         pins: By table, its rank, or "table", "row", "column" or "replicated".
         wire_dtype: `torch.bfloat16` halves the embeddings and gradients that ranks exchange.
         find_unused_parameters: For a model that leaves some dense layers out of some steps.
@@ -73,7 +73,7 @@ def shard(
     traffic = None if workload is None else planner.traffic_of(workload)
     team = Team.of_all_ranks(device, timeout)
     return shard_on(
-        team, model, optimizer, traffic, memory, pins, wire_dtype, find_unused_parameters
+        team, model, optimizer, traffic, memory_bytes, pins, wire_dtype, find_unused_parameters
     )
 
 
@@ -82,7 +82,7 @@ def shard_on(
     model: nn.Module | Callable[[], nn.Module],
     optimizer: type[SparseOptimizer],
     traffic: Traffic | None,
-    memory: float | None,
+    memory_bytes: float | None,
     pins: Mapping[str, Pin] | None,
     wire_dtype: torch.dtype,
     find_unused_parameters: bool = False,
@@ -94,7 +94,9 @@ def shard_on(
             _check_shardable(operator)
         tables = [table for operator in operators for table in operator._current_tables()]
         known = _traffic(operators, traffic)
-        return module, planner.place(tables, known, team.size, optimizer, memory, pins, wire_dtype)
+        return module, planner.place(
+            tables, known, team.size, optimizer, memory_bytes, pins, wire_dtype
+        )
 
     module, plan = team.together(planned)
     operators = operators_in(module)

@@ -26,7 +26,7 @@ class LastBatch(NamedTuple):
     loss: torch.Tensor
     output: Any
     target: Any
-    sample: Any  # the batch itself
+    data: Any  # the batch itself
     rows: int
     fetch_seconds: float  # spent waiting for it
 
@@ -63,7 +63,7 @@ class Position:
 
 @dataclass
 class LoopState:
-    """Only the loop writes to this."""
+    """Hooks see this only through `Run`."""
 
     position: Position = field(default_factory=Position)
     train_loss: Mean = field(default_factory=Mean)

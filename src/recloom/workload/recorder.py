@@ -129,5 +129,5 @@ class WorkloadRecorder:
 def check_timing(start: int, end: int | None, interval: int, burst: int) -> None:
     limits = ("start", start, 0), ("interval", interval, 1), ("burst", burst, 1)
     for name, value, least in (*limits, ("end", start if end is None else end, start)):
-        if not isinstance(value, Integral) or int(value) < least:
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
             raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")

@@ -79,6 +79,8 @@ def split(values: pa.Array, separator: str) -> tuple[pa.Array, NDArray[np.int64]
 
 def _unbracketed(text: pa.Array, content: bytes, separator: str) -> pa.Array:
     """The same lists, all divided by `_MARK`."""
+    if b"np." in content:  # as NumPy shows the items of a Python list
+        text = pc.replace_substring_regex(text, r"np\.\w+\(([^()]*?)(\.0)?\)", r"\1")
     inner = pc.utf8_slice_codeunits(text, 1, -1)
     items = pc.replace_substring_regex(inner, _BRACKETED_ITEM, rf"\1\2\3{_MARK}")
     plain = pc.replace_substring(text, separator, _MARK)

@@ -50,7 +50,9 @@ def _classes(chunk: Chunk, name: str, label: Label) -> NDArray[np.float64]:
             f"missing; or add {options[0]}, or {options[1]}"
         )
         raise UserError(chunk.describe(name, codes == values.index("-1"), problem))
-    known = dict.fromkeys(MISSING_WORDS, np.nan) | (named or USUAL_WORDS)
+    # Among actions such as "view" and "buy", "none" is one more.
+    missing = set(MISSING_WORDS) - ({"none"} if len(named) == 1 else set())
+    known = dict.fromkeys(missing, np.nan) | (named or USUAL_WORDS)
     others = 1 - next(iter(named.values())) if len(named) == 1 else -1.0
     classes = np.array([known.get(value, others) for value in values], np.float64).take(codes)
     if (bad := classes < 0).any():

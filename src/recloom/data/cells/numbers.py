@@ -7,7 +7,15 @@ from numpy.typing import NDArray
 
 from recloom._compiler import loop
 from recloom.data.buffers import Bytes, Integers, buffers_of
-from recloom.data.cells.text import as_numpy, content_of, decoded, is_missing, matches, read_text
+from recloom.data.cells.text import (
+    MINUS_SIGN,
+    as_numpy,
+    content_of,
+    decoded,
+    is_missing,
+    matches,
+    read_text,
+)
 from recloom.data.chunk import Chunk
 from recloom.data.options import setting
 from recloom.errors import UserError
@@ -39,7 +47,7 @@ def read_numbers(
     if (mark == "." or b"." not in content_of(text)) and (plain := plain_numbers(text)) is not None:
         return plain
 
-    text = pc.utf8_trim_whitespace(text).fill_null("")
+    text = pc.replace_substring(pc.utf8_trim_whitespace(text).fill_null(""), MINUS_SIGN, "-")
     if decimal == "auto":
         mark = _decimal_mark(chunk, name, text, section)
     if (grouped := matches(text, GROUPED[mark])).any():
@@ -49,8 +57,9 @@ def read_numbers(
     good, has_digit = matches(text, NUMBER_PATTERN), matches(text, DIGIT_PATTERN)
     # "12 kg" is a number that would be lost.
     if (bad := ~good & (has_digit if words == "missing" else ~is_missing(text))).any():
+        other, either = "," if mark == "." else ".", matches(text, r"^[^\pL]*$")
         options = (
-            [setting(name, "," if mark == "." else ".", "decimal", section)]
+            [setting(name, other, "decimal", section)] * bool(either[bad.argmax()])
             if has_digit[bad.argmax()]
             else [setting(name, "missing", "words")] * (section == "columns")
         )

@@ -11,7 +11,11 @@ from numpy.typing import NDArray
 from recloom.data.chunk import Chunk
 
 # In numbers, times and labels only. As an id, "NA" is as good a value as any other.
-MISSING_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "\\n")
+MISSING_WORDS = (
+    *("", "na", "n/a", "<na>", "nan", "nat", "null", "none", "?", "\\n"),
+    *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),  # from spreadsheets
+)
+MINUS_SIGN = "\N{MINUS SIGN}"
 _MISSING = pa.array(MISSING_WORDS, pa.large_string())
 _BOOLEANS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
 _EXPONENT_PATTERN = r"^-?\d(\.\d+)?[eE]\+\d+$"  # hex never has the sign
@@ -43,6 +47,8 @@ def as_text(values: pa.Array) -> pa.Array:
     if b"e+" in content or b"E+" in content:  # as R writes 100000
         written = pc.if_else(matches(text, _EXPONENT_PATTERN), text, "0.5")
         text = _whole_as_integers(text, written.cast(pa.float64()))
+    if MINUS_SIGN.encode() in content:
+        text = pc.replace_substring_regex(text, rf"^{MINUS_SIGN}([\d.,]+)$", r"-\1")
     if not content.isascii() and not unicodedata.is_normalized("NFC", content.decode()):
         composed = [unicodedata.normalize("NFC", cell) for cell in text.to_pylist()]
         text = pa.array(composed, pa.large_string())
@@ -85,7 +91,7 @@ def _lower_booleans(text: pa.Array, content: bytes) -> pa.Array:
     # Finding one byte is many times as fast as finding two.
     if not any(x[:1] in content and x in content for x in (b"Tr", b"TR", b"Fa", b"FA")):
         return text
-    return pc.if_else(pc.is_in(text, _BOOLEANS), pc.ascii_lower(text), text)
+    return pc.if_else(pc.is_in(text, _BOOLEANS), pc.utf8_lower(text), text)
 
 
 def content_of(text: pa.Array) -> bytes:
@@ -110,7 +116,7 @@ def rounded_ids(values: pa.Array, text: pa.Array) -> NDArray[np.bool_] | None:
 
 
 def is_missing(text: pa.Array) -> NDArray[np.bool_]:
-    return as_numpy(pc.is_in(pc.ascii_lower(text), _MISSING))
+    return as_numpy(pc.is_in(pc.utf8_lower(text), _MISSING))
 
 
 def matches(text: pa.Array, pattern: str) -> NDArray[np.bool_]:

@@ -36,6 +36,7 @@ _LAYOUTS = [
         rf"{_MONTH} +{_DAY} {_CLOCK}{_ZONE} (?P<year>\d{{4}})",
         r"(?P<year>(19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)"
         rf"([t_ -]?(?P<hour>\d\d)(?P<minute>\d\d)(?P<second>\d\d(\.\d+)?){_ZONE})?",
+        r"(?P<year>(19|20)\d\d)-(?P<month>\d\d)",
         rf"{_CLOCK}{_ZONE}",
     )
 ]
@@ -64,7 +65,8 @@ def read_times(chunk: Chunk, name: str, format: str) -> NDArray[np.float64]:
             if cell.lower() not in MISSING_WORDS:
                 seconds[code] = parse_time(cell, format)
         except OrderError:
-            raise UserError(chunk.describe(name, codes == code, which_order(name))) from None
+            problem = f"is among dates that {which_order(name)}"
+            raise UserError(chunk.describe(name, codes == code, problem)) from None
         except ValueError:
             seconds[code] = np.inf
     if (bad := np.isinf(times := seconds.take(codes))).any():

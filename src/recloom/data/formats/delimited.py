@@ -1,6 +1,7 @@
 """CSV, TSV and their kin."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from recloom.data.chunk import Place, Skipped
 from recloom.data.formats.dialect import Dialect
 from recloom.data.formats.plain import split_plain
 from recloom.data.formats.records import Grammar, Record, unquoted
-from recloom.data.formats.text import TextFile, too_long
+from recloom.data.formats.text import TextFile, count_lines, too_long
 from recloom.errors import UserError
 
 
@@ -19,6 +20,7 @@ class Delimited:
     def __init__(self, text: TextFile, dialect: Dialect, names: Sequence[str]) -> None:
         self._text, self.dialect = text.after(dialect.lines_above), dialect
         self._grammar = Grammar(dialect.delimiter, dialect.quotes)
+        self._warned = False
         self._numbered = [f"c{position}" for position in range(dialect.width)]
         self.names = dialect.header or list(names) or self._numbered
         if len(self.names) != dialect.width:
@@ -44,9 +46,31 @@ class Delimited:
                 cells = [row.cells for row in rows if row.cells is not None]
                 columns = [pa.array([x[at] for x in cells], pa.large_string()) for at in positions]
                 place = self._place(block, line, [row.line for row in rows])
-            if not self.dialect.quotes and b'"' in block:
-                columns = [*map(unquoted, columns)]
+            if b'"' in block:
+                if not self.dialect.quotes:
+                    columns = [*map(unquoted, columns)]
+                elif count_lines(block) > len(columns[0]):
+                    self._warn_of_swallowed_rows(block, line)
             yield columns, place
+
+    def _warn_of_swallowed_rows(self, block: bytes, line: int) -> None:
+        """Two stray quotes in one column make valid CSV, with the rows between them as a cell."""
+        mark, marks = self.dialect.delimiter.encode(), self.dialect.width - 1
+
+        def like_rows(cell: bytes) -> bool:
+            return b"\n" in cell and 2 < cell.count(mark) == marks * cell.count(b"\n")
+
+        if self._warned or not any(map(like_rows, block.split(b'"'))):
+            return
+        for row in self._grammar.records(block):
+            if any(map(like_rows, row.cells or ())):
+                self._warned = True
+                warnings.warn(
+                    f"{self._text.path}, line {line + row.line}: a quoted cell seems to hold "
+                    "whole rows. If quotes are plain text here, add --set data.quotes=false.",
+                    stacklevel=1,
+                )
+                return
 
     def _regular(self, block: bytes, positions: Sequence[int]) -> list[pa.Array] | None:
         # With one column, Arrow would take a line of spaces for a row. It also drops a BOM.

@@ -67,13 +67,14 @@ def sniff(path: Path, head: bytes, settings: DataSettings, expected: Collection[
     below = first.line + 1 + sum(count_lines(cell.encode()) for cell in first.cells)
     # Semicolons are what spreadsheets use where the comma is the decimal mark.
     cells = pa.array([cell for row in rest for cell in row.cells], pa.large_string())
+    mark = shown_mark(cells)
     return Dialect(
         delimiter,
         quotes[delimiter],
         len(first.cells),
         below if header else first.line,
         first.cells if header else None,
-        shown_mark(cells) if delimiter == ";" else ".",
+        mark if delimiter == ";" else "" if mark == "," else ".",
     )
 
 
@@ -88,7 +89,8 @@ def _find_header(rows: list[_Row], wanted: set[str]) -> tuple[int, int]:
             found = set(itertools.filterfalse(_NUMBERED.fullmatch, found))
         return len(found)
 
-    scores = [(matches(row), row.filled) for row in rows[:_TITLE_ROWS]]
+    # pandas gives its index no name, and a row may have a cell such as "click" too.
+    scores = [(matches(row), min(row.filled, len(row.cells) - 1)) for row in rows[:_TITLE_ROWS]]
     if not any(count for count, _ in scores):
         return 0, 0
     return scores.index(max(scores)), max(scores)[0]

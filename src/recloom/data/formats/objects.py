@@ -23,7 +23,7 @@ def table_of(rows: Any, wanted: Collection[str] | None = None) -> pa.Table:
         if any(name is not None and name not in rows.columns for name in rows.index.names):
             rows = rows.reset_index()
         names, columns = list(rows.columns), rows
-    elif hasattr(rows, "__arrow_c_stream__"):
+    elif hasattr(rows, "__arrow_c_stream__") and not hasattr(rows, "iloc"):
         columns = pa.table(rows)
         names = columns.column_names  # type: ignore[attr-defined]
     else:
@@ -48,6 +48,8 @@ def table_of(rows: Any, wanted: Collection[str] | None = None) -> pa.Table:
 def _converted(column: Any) -> Any:
     if isinstance(column, pa.ChunkedArray):
         return column
+    if str(column.dtype).startswith("period"):
+        column = column.dt.to_timestamp()
     if column.dtype != object:
         try:
             return pa.array(column)

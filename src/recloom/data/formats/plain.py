@@ -23,16 +23,21 @@ def _find_ends(data: Bytes, delimiter: int, ends: NDArray[np.int32]) -> int:
 
 @loop
 def _gather(
-    data: Bytes, ends: NDArray[np.int32], positions: Integers, offsets: Integers, text: Bytes
+    data: Bytes,
+    ends: NDArray[np.int32],
+    positions: Integers,
+    starts: Integers,
+    offsets: Integers,
+    text: Bytes,
 ) -> None:
-    """Each column's first offset is where its text starts. Copies overrun by up to 8 bytes."""
+    """`starts` are where each column's text goes. Copies overrun by up to 8 bytes."""
     rows = offsets.shape[1] - 1
     width = (len(ends) - 1) // rows
     for row in range(rows):
         for column in range(len(positions)):
-            cell, target = np.uint64(row * width + positions[column]), offsets[column, row]
+            cell, filled = np.uint64(row * width + positions[column]), offsets[column, row]
             begin, end = ends[cell] + 1, ends[cell + np.uint64(1)]
-            offsets[column, row + 1] = target + end - begin
+            offsets[column, row + 1], target = filled + end - begin, starts[column] + filled
             if end + 8 > len(data):
                 for step in range(end - begin):
                     text[target + step] = data[begin + step]
@@ -58,7 +63,10 @@ def split_plain(
         return None
     sizes = (np.diff(ends).reshape(rows, width).sum(0, np.int32) - rows)[chosen] + 8
     offsets, text = np.empty((len(chosen), rows + 1), np.int64), np.empty(sizes.sum(), np.uint8)
-    offsets[:, 0] = sizes.cumsum() - sizes
-    _gather(data, ends, chosen, offsets, text)
-    shared = pa.py_buffer(text)
-    return [pa.LargeStringArray.from_buffers(rows, pa.py_buffer(own), shared) for own in offsets]
+    # Some of Arrow's functions misread an array whose first offset is not 0.
+    offsets[:, 0], starts = 0, sizes.cumsum() - sizes
+    _gather(data, ends, chosen, starts, offsets, text)
+    return [
+        pa.LargeStringArray.from_buffers(rows, pa.py_buffer(own), pa.py_buffer(part))
+        for own, part in zip(offsets, np.split(text, starts[1:]), strict=True)
+    ]

@@ -10,7 +10,8 @@ from recloom.data.cells.numbers import WRITTEN
 from recloom.data.cells.text import matches
 from recloom.data.settings import Label
 
-_NEGATION = re.compile(r"^(no|un|in|dis|neg|fals|<)|(?<![a-z])(no|not|non|never|without)(?![a-z])")
+_NEGATION = re.compile(r"^(neg|fals|<)|(?<![a-z])(no|not|non|never|without)(?![a-z])")
+_PREFIXES = ("no", "non", "not", "un", "in", "dis")
 _NEARLY_ALL = 0.99  # the rest are mistakes, which reading reports with their lines
 
 
@@ -39,7 +40,6 @@ def of(spellings: Counter[str]) -> tuple[Label, str]:
 
 
 def _negates(value: str, pair: list[str]) -> bool:
-    if (found := _NEGATION.search(value)) is None:
-        return False
     # "un" begins "unpaid", but also "university".
-    return found[1] not in ("un", "in", "dis") or value[found.end() :].lstrip("-_ ") in pair
+    stems = (value.removeprefix(x).lstrip("-_ ") for x in _PREFIXES if value.startswith(x))
+    return bool(_NEGATION.search(value)) or any(stem in pair for stem in stems)

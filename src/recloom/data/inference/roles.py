@@ -130,13 +130,15 @@ def _plain_number(name_words: str, text: pa.Array, word: str | None) -> Guess | 
         encoded = pc.dictionary_encode(text)
         numeric = matches(encoded.dictionary, NUMBER_PATTERN)[as_numpy(encoded.indices)]
     numbers, words = text.filter(numeric), text.filter(~numeric)
+    values = as_numpy(numbers.cast(pa.float64()))
+    whole = (values == np.floor(values)).all()
     # A few placeholders, such as "unknown" or "-", do not make a column of ids.
     if not len(numbers) or (
-        len(words) >= 0.01 * len(text) and (distinct(words) > 3 or share(words, DIGIT_PATTERN))
+        len(words) >= (0.01 if whole else 0.1) * len(text)
+        and (distinct(words) > 3 or share(words, DIGIT_PATTERN))
     ):
         return None
-    values = as_numpy(numbers.cast(pa.float64()))
-    if (values == np.floor(values)).all():
+    if whole:
         spelt_like_ids = r"^0\d|^\d+[eE]\d" + ("" if times.NAME.search(name_words) else r"|\d{16}")
         if _ID_NAME.search(name_words) or share(numbers, spelt_like_ids):
             return None
@@ -144,5 +146,7 @@ def _plain_number(name_words: str, text: pa.Array, word: str | None) -> Guess | 
             return None
     if word is None:
         return guess("number", "numbers")
+    if re.search(r"\d", word):  # reading will give its line
+        return guess("number", "numbers, but for a few cells", words="missing")
     reason = f"numbers; words such as {word[:20]!r} count as missing"
     return guess("number", reason, words="missing")

@@ -15,6 +15,9 @@ from recloom.errors import UserError
 NAME = re.compile(r"time|\b(ts|dt|date|day|epoch|at|created|updated)\b")
 _DAY_FIRST, _MONTH_FIRST = r"^(1[3-9]|[23]\d)[-/.]\d", r"^\d\d?[-/.](1[3-9]|[23]\d)[-/.]"
 _YEAR_2033 = 2e9
+# These could pass for counts since 1970.
+_DATE_AND_HOUR = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])"
+_DIGITS_ONLY = {f"{_DATE_AND_HOUR}$": "%Y%m%d%H", rf"{_DATE_AND_HOUR}[0-5]\d$": "%Y%m%d%H%M"}
 
 
 def of_text(name: str, text: pa.Array) -> Guess | None:
@@ -24,6 +27,9 @@ def of_text(name: str, text: pa.Array) -> Guess | None:
     if (numbers := plain_numbers(text)) is not None:
         if not named:
             return None
+        for pattern, format in _DIGITS_ONLY.items():
+            if share(text, pattern) == 1:
+                return guess("time", "dates and times, in digits", format=format)
         if ((seconds := from_epoch(numbers)) < _YEAR_2033).all() and np.median(seconds):
             return guess("time", "times since 1970")
     values = pc.unique(text)

@@ -57,7 +57,7 @@ class BestCurves(TracksBest):
     def on_step(self, run: Run) -> None:
         if run.phase != "valid" or (batch := run.last_batch) is None:
             return
-        weights = batch.sample.weights
+        weights = batch.data.weights
         for task in self._tasks:
             known = ~batch.target[task].isnan()
             p, y = (values[task][known].cpu() for values in (batch.output, batch.target))

@@ -4,7 +4,7 @@ import sys
 
 from torch import nn
 
-from recloom.embedding import BatchedEmbedding
+from recloom.embedding.batched import tables_in
 from recloom.train import random_state
 from recloom.train.hook import Hook
 from recloom.train.run import Run
@@ -29,12 +29,11 @@ class ModelSummary(Hook):
         if not self._due or run.last_batch is None:
             return
         self._due, model = False, run.model
-        operators = [module for module in model.modules() if isinstance(module, BatchedEmbedding)]
-        tables = {table for operator in operators for table in operator.parameters()}
+        tables = tables_in(model)
         self.table_parameters = sum(table.numel() for table in tables)
         self.table_bytes = sum(table.nbytes for table in tables)
         self.dense_parameters = sum(p.numel() for p in model.parameters()) - self.table_parameters
-        self.flops = _count_flops(run, run.last_batch.sample)
+        self.flops = _count_flops(run, run.last_batch.data)
 
         parts = {name: _size(child) for name, child in model.named_children()}
         lines = [f"  {name}: {size}" for name, size in parts.items() if size is not None]

@@ -47,7 +47,7 @@ class Predictions(TracksBest):
         import pyarrow.csv
         import pyarrow.parquet
 
-        columns = dict(self._ids(run.last_batch.sample))
+        columns = dict(self._ids(run.last_batch.data))
         columns |= _columns("output", run.last_batch.output)
         columns |= _columns("target", run.last_batch.target)
         if len({len(column) for column in columns.values()}) != 1:

@@ -17,7 +17,9 @@ class TensorBoard(Records):
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
-            raise UserError("Logging to TensorBoard needs it: pip install tensorboard") from None
+            raise UserError(
+                "This needs the 'tensorboard' extra. Run: pip install tensorboard"
+            ) from None
         self._kind, self._folder = SummaryWriter, Path(folder).absolute()
         self._writer: Any = None
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
 
-from recloom.embedding import BatchedEmbedding
+from recloom.embedding.batched import tables_in
 from recloom.train.arguments import count
 from recloom.train.hook import Hook
 from recloom.train.run import Run
@@ -44,11 +43,11 @@ class WeightAverage(Hook):
     def on_start(self, run: Run) -> None:
         if self._tables and run.ranks > 1:
             raise ValueError("WeightAverage cannot average sharded tables. Pass tables=False.")
-        left_out = set() if self._tables else _table_ids(run.model)
+        left_out = set() if self._tables else tables_in(run.model)
         self._weights = {
             name: parameter
             for name, parameter in run.model.named_parameters()
-            if parameter.requires_grad and id(parameter) not in left_out
+            if parameter.requires_grad and parameter not in left_out
         }
         if not run.resumed or self.state.averages.keys() != self._weights.keys():
             self.state = _State()
@@ -93,8 +92,3 @@ class WeightAverage(Hook):
         finally:
             for name, values in own.items():
                 self._weights[name].detach().copy_(values)
-
-
-def _table_ids(model: nn.Module) -> set[int]:
-    operators = (module for module in model.modules() if isinstance(module, BatchedEmbedding))
-    return {id(table) for operator in operators for table in operator.parameters()}
