@@ -23,7 +23,7 @@ demo: .venv/installed
 
 # With more threads than cores, OpenMP's spinning would starve the other worker.
 test: .venv/installed
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 # On a GPU if there is one, and otherwise in Triton's interpreter.
 test-gpu-kernels: .venv/installed
