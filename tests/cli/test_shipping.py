@@ -46,7 +46,7 @@ def rows():
             "price": str(rng.lognormal()) if item % 7 else "",
             "at": str(np.datetime64(int(rng.integers(17 * 10**8, 18 * 10**8)), "s")),
         }
-        for item in rng.integers(30, size=600).tolist()
+        for item in rng.integers(30, size=1800).tolist()
     ]
 
 
@@ -75,7 +75,7 @@ def test_onnx_agrees_at_any_batch_size(recloom, rows, tmp_path, monkeypatch, mod
         "model.args": {"width": 16} if ":" in model else {},
         "model.history_length": 3,
         "columns.shop.buckets": 7,
-        "training.epochs": 2,
+        "training.epochs": 1,
     }
     with pytest.warns(UserWarning, match="'item' alone all but gives away"):
         fit(rows, ["click", "spend"], "run", settings=settings)

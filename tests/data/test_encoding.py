@@ -72,6 +72,12 @@ def test_ranks_and_bins_agree_with_numpy(sample, others, bins):
     np.testing.assert_equal(binned(quantiles.edges, numbers), expected)
 
 
+@pytest.mark.parametrize(("rows", "bins"), [(500, (8, 1)), (5000, (10, 50)), (50_000, (32, 255))])
+def test_the_bins_follow_the_amount_of_data(rows, bins):
+    quantiles = Quantiles.fit(np.arange(float(rows)), 32)
+    assert (len(quantiles.edges) + 1, len(quantiles.fine_edges) + 1) == bins
+
+
 def test_quantiles_resist_outliers_and_ties():
     sample = np.concatenate([np.zeros(9000), np.arange(1, 1000), [1e300, np.inf, np.nan]])
     quantiles = Quantiles.fit(sample, bins=8)
@@ -143,13 +149,13 @@ def test_each_pass_gives_every_row_whole_in_a_new_order(tmp_path, monkeypatch, i
     loader, orders = Loader(data.train, data.encoder.shape, 32, seed=1), ([], [])
     for order in orders:
         for dense, sparse, labels, *_ in loader:
-            assert sparse.keys == ("user", "x", "x fine_bins", "tags")
+            assert sparse.keys == ("user", "x", "tags")
             assert sparse.indices.dtype == getattr(torch, index)
             assert sparse.offsets.dtype == getattr(torch, offset)
             bags = sparse.indices.split(sparse.offsets.diff().tolist())
             for row, size in enumerate([len(labels)] * len(labels)):
                 i = int(users[bags[row] - 1][1:])
-                assert [tags[id - 1] for id in bags[3 * size + row]] == [f"t{i}"] * (i % 3)
+                assert [tags[id - 1] for id in bags[2 * size + row]] == [f"t{i}"] * (i % 3)
                 assert labels[row] == i % 2
                 assert dense[row].item() == pytest.approx(i / 100 - 1, abs=0.03)
                 order.append(f"u{i}")

@@ -9,7 +9,8 @@ from recloom._compiler import loop
 
 Floats = NDArray[np.float64]
 
-_FINE_BINS = 255
+_FINE_BINS, _FEWEST_BINS = 255, 8
+_ROWS_PER_BIN, _ROWS_PER_FINE_BIN = 500, 100  # with fewer, a bin learns noise
 
 
 @loop
@@ -52,7 +53,9 @@ class Quantiles:
         values, counts = np.unique(ordered, return_counts=True)
         # An edge on a value would let float32's rounding move that value to the next bin.
         middles = values[:-1] / 2 + values[1:] / 2
-        edges, fine = (_edges(middles, counts, count) for count in (max(bins, 1), _FINE_BINS))
+        coarse = min(bins, max(len(sample) // _ROWS_PER_BIN, _FEWEST_BINS))
+        sizes = coarse, min(len(sample) // _ROWS_PER_FINE_BIN, _FINE_BINS)
+        edges, fine = (_edges(middles, counts, max(size, 1)) for size in sizes)
         if len(values) > max(bins, 1):
             values = np.unique(ordered[np.linspace(0, len(ordered) - 1, 257).astype(int)])
         below, through = ordered.searchsorted(values), ordered.searchsorted(values, "right")

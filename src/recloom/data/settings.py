@@ -118,7 +118,7 @@ class DataSettings(Section):
     max_vocabulary: Annotated[TableRows, Field(ge=1)] = 10_000_000
     """A table with more distinct ids is hashed into this many rows."""
     bins: Annotated[int, Field(ge=0, le=1000)] = 32
-    """Numbers also get an embedding for each of this many quantile bins."""
+    """Numbers also get an embedding for each of at most this many quantile bins."""
     index_dtype: IntegerType = "int32"
     """The type of ids, from the cache to the kernels: int32 or int64."""
     offset_dtype: IntegerType = "int32"

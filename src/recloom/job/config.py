@@ -95,8 +95,8 @@ class TrainingSettings(Section):
         "LARS",
     ] = "RowwiseAdagrad"
     """The optimizer of the embeddings, from recloom.embedding."""
-    sparse_lr: Rate = 0.1
-    """Its learning rate."""
+    sparse_lr: Rate | Literal["auto"] = "auto"
+    """Its learning rate; auto suits Adagrad: 0.1, or 0.05 below 30,000 rows."""
     sparse_weight_decay: Decay = 0.0
     """Its decay, applied to the rows that a batch reads."""
     accumulate: Count = 1

@@ -30,7 +30,10 @@ def build_optimizers(
     return [
         AdamW([{"params": dense}], settings.lr, weight_decay=settings.weight_decay, fused=True),
         sparse(
-            model, settings.sparse_lr, weight_decay=settings.sparse_weight_decay, seed=settings.seed
+            model,
+            float(settings.sparse_lr),
+            weight_decay=settings.sparse_weight_decay,
+            seed=settings.seed,
         ),
     ]
 

@@ -23,6 +23,7 @@ from recloom.job.run_files import CACHE, MANIFEST
 from recloom.job.warm_start import EarlierRun
 
 _STEPS_PER_EPOCH = 100  # what the automatic batch size aims for
+_FEW_ROWS = 30_000  # with fewer, embeddings overfit within an epoch
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def prepare(
     if config.model.name == "din":
         histories(config)
     if described := (folder / MANIFEST).exists():
-        config = _with_batch_size(config, continuing.stored_config(folder).training.batch_size)
+        config = _settled(config, continuing.stored_config(folder).training.model_dump())
         continuing.check_resumable(folder, config, inputs.digests)
     starts_warm = bool(config.training.init_from) and not run_folder.has_checkpoint(folder)
     earlier = EarlierRun(config).encoder() if starts_warm else None
@@ -89,8 +90,7 @@ def prepare(
                 encoder = write(scratch)
             data = dataset.open(cache, encoder)
     on_prepared(data, reused)
-    automatic = np.clip(2 ** (len(data.train) // _STEPS_PER_EPOCH).bit_length(), 32, 4096)
-    config = _with_batch_size(config, int(automatic))
+    config = _settled(config, _suited_to(len(data.train)))
     if not described:
         run_folder.describe_run(folder, inputs, config, data)
     return {
@@ -120,11 +120,15 @@ def _entry(inputs: Inputs, kept: store.Store, resumed: Path | None) -> Path:
     return kept.entry("resumed", made_from, encoder_in(resumed))
 
 
-def _with_batch_size(config: Config, automatic: int | str) -> Config:
-    if config.training.batch_size != "auto":
-        return config
-    training = config.training.model_copy(update={"batch_size": automatic})
-    return config.model_copy(update={"training": training})
+def _suited_to(rows: int) -> dict[str, Any]:
+    size = np.clip(2 ** (rows // _STEPS_PER_EPOCH).bit_length(), 32, 4096)
+    return {"batch_size": int(size), "sparse_lr": 0.05 if rows < _FEW_ROWS else 0.1}
+
+
+def _settled(config: Config, values: dict[str, Any]) -> Config:
+    """With these in place of the training settings that are "auto"."""
+    chosen = {key: x for key, x in values.items() if getattr(config.training, key) == "auto"}
+    return config.model_copy(update={"training": config.training.model_copy(update=chosen)})
 
 
 def _require_a_table(config: Config) -> None:
