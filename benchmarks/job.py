@@ -31,10 +31,10 @@ from benchmarks.dlrm import (
 from benchmarks.embedding import BATCHES
 from benchmarks.reading import write_criteo
 from benchmarks.report import print_header, print_row
+from recloom.cli.commands import train
 from recloom.data.loader import Loader
-from recloom.job import fit
 
-FILE_BATCHES, EPOCHS = 128, 9
+FILE_BATCHES, EPOCHS = 64, 21
 
 
 class Products:
@@ -89,7 +89,7 @@ def write_job(job, path):
 
 
 def rates(path, settings):
-    """Rows a second in one run, whose epochs come in turns from the file and from memory."""
+    """Rows a second, and their ratio, with epochs from the file and from memory in turn."""
     epochs = []
 
     class Alternating(Loader):
@@ -104,12 +104,16 @@ def rates(path, settings):
             epochs.append(len(self._rows) / (perf_counter() - start))
 
     length = {"training.epochs": EPOCHS, "training.patience": EPOCHS, "run.cache_gb": 0.0}
+    length["training.validate_every"] = 10**9  # only at the end, as no epoch's time includes it
     with (
         mock.patch("recloom.job.training.Loader", Alternating),
+        contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
-        fit(path, "c0", path.with_name("run"), settings=settings | length)
-    return median(epochs[1::2]), median(epochs[2::2])
+        assignments = [f"{key}={value}" for key, value in (settings | length).items()]
+        train([str(path)], path.with_name("run"), ["c0"], assignments=assignments)
+    file, memory = np.array(epochs[1::2]), np.array(epochs[2::2])
+    return median(file), median(memory), median(file / memory)
 
 
 def from_files():
@@ -121,8 +125,8 @@ def from_files():
                 settings = write_job(JOBS[name], path)
             else:
                 write_criteo(path, FILE_BATCHES * BATCH)
-            file, memory = rates(path, settings)
-        print_row(name, f"{file:,.0f}", f"{memory:,.0f}", f"{file / memory:.0%}")
+            file, memory, share = rates(path, settings)
+        print_row(name, f"{file:,.0f}", f"{memory:,.0f}", f"{share:.0%}")
 
 
 def main():

@@ -9,6 +9,7 @@ import tomli_w
 import typer
 from pydantic import BaseModel
 
+from benchmarks.chart import chart
 from recloom.cli.commands import app
 from recloom.data.settings import Column, Label
 from recloom.embedding import SparseOptimizer
@@ -99,7 +100,11 @@ def _signature(function):
     return re.sub(r" at 0x\w+", "", str(inspect.Signature(bare)))
 
 
-FILES = {"docs/settings.md": settings_page, "tests/compatibility/surface.txt": surface}
+FILES = {
+    "docs/settings.md": settings_page,
+    "docs/speed.svg": chart,
+    "tests/compatibility/surface.txt": surface,
+}
 
 if __name__ == "__main__":
     for name, make in FILES.items():

@@ -13,7 +13,7 @@ import pytest
 from safetensors.torch import load_file
 
 from recloom.job.config import Config
-from tests.generated import settings_page
+from tests.generated import FILES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -75,8 +75,9 @@ def test_the_sharded_example(tmp_path):
     assert weights["embeddings.operator.user.weight"].shape == (100_000, 16)
 
 
-def test_the_settings_page_is_current():
-    assert (ROOT / "docs/settings.md").read_text("utf-8") == settings_page(), "Run make generated."
+@pytest.mark.parametrize("name", [name for name in FILES if name.startswith("docs")])
+def test_what_is_generated_is_current(name):
+    assert (ROOT / name).read_text("utf-8") == FILES[name](), "Run make generated."
 
 
 def test_links_lead_somewhere():

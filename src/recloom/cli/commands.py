@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from recloom import __version__
-from recloom.cli.loading import load
+from recloom.cli.process import load
 from recloom.errors import UserError
 from recloom.job.out_paths import (
     check_bundle_folder,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from recloom._units import bytes_text
 from recloom.cli import output
-from recloom.cli.loading import load
+from recloom.cli.process import keep_freed_memory, load
 from recloom.errors import UserError
 from recloom.job import launch
 from recloom.job.config import Config
@@ -54,6 +54,7 @@ class _Frontend:
 
 
 def run_training(config: Config, out: Path, resume: bool) -> None:
+    keep_freed_memory()
     begun, place = (out / MANIFEST).exists(), launch.find_place(config.sharding.workers)
     frontend = _Frontend(config, begun)
     if resume and not begun and not place.rank:
