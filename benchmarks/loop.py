@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -22,11 +23,18 @@ from recloom.job.hooks import JobHooks
 from recloom.models import DCNv2
 
 STEPS, ROUNDS = 100, 101
+CONFIG = Config(training={"average_decay": 0.0})  # averaging is training, not the loop's overhead
+
+
+class Batch(NamedTuple):
+    inputs: tuple
+    labels: torch.Tensor
+    weights: None = None  # the job's hooks look for these
 
 
 def linear():
     model = nn.Linear(16, 1)
-    batch = (torch.randn(32, 16),), torch.rand(32, 1)
+    batch = Batch((torch.randn(32, 16),), torch.rand(32, 1))
     return model, [torch.optim.SGD(model.parameters(), 0.01)], batch
 
 
@@ -37,11 +45,11 @@ def ranker():
     sparse = SparseBatch(names, torch.randint(10_000, [8 * 32]), torch.arange(8 * 32 + 1))
     dense = [p for name, p in model.named_parameters() if not name.startswith("embeddings")]
     optimizers = [torch.optim.AdamW(dense, 1e-5, fused=True), RowwiseAdagrad(model, 1e-3)]
-    return model, optimizers, ((torch.randn(32, 3), sparse), torch.rand(32, 1))
+    return model, optimizers, Batch((torch.randn(32, 3), sparse), torch.rand(32, 1))
 
 
 def step(model, batch):
-    loss = functional.binary_cross_entropy_with_logits(model(*batch[0]), batch[1])
+    loss = functional.binary_cross_entropy_with_logits(model(*batch.inputs), batch.labels)
     return train.StepResult(loss, {}, {}, rows=32)  # the job's hooks expect values by task
 
 
@@ -76,7 +84,7 @@ SIDES = {
     "Bare loop": bare,
     "No hooks": with_hooks(lambda folder: []),
     "Default hooks": with_hooks(lambda folder: None),
-    "Hooks of `recloom train`": with_hooks(lambda folder: JobHooks(Config(), folder, []).all),
+    "Hooks of `recloom train`": with_hooks(lambda folder: JobHooks(CONFIG, folder, []).all),
 }
 
 
