@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel
 
-from recloom.data.cells.text import is_missing
 from recloom.data.inference import labels as label_kinds
 from recloom.data.inference import lists, roles
 from recloom.data.inference.guess import Guess, guess
@@ -40,27 +39,16 @@ def infer(
     }
     guesses |= {name: Guess(column, CONFIGURED) for name, column in columns.items()}
     unknown = [name for name in names if name not in guesses]
-    # Given only `table` or `buckets`, a column may hold ids or lists of them.
-    unsure = [name for name, column in columns.items() if "role" not in column.model_fields_set]
-    undivided = unsure + [
-        name
-        for name, column in columns.items()
-        if column.role == "list" and "separator" not in column.model_fields_set
-    ]
+    partial = [name for name, column in columns.items() if lists.is_partial(column)]
     for source in sources:
-        source.require(unknown + undivided, "(another of the files has it)")
+        source.require(unknown + partial, "(another of the files has it)")
     kinds = {name: (label, CONFIGURED) for name, label in labels.items()}
-    if unknown or undivided or kinds.keys() != set(settings.labels):
+    if unknown or partial or kinds.keys() != set(settings.labels):
         owners = [name for name in names if name in guesses and guesses[name].column.role == "id"]
-        sample = Sample(sources, settings, list(dict.fromkeys(unknown + undivided + owners)))
+        sample = Sample(sources, settings, list(dict.fromkeys(unknown + partial + owners)))
         guesses |= roles.of_sample(sample, unknown, settings.group)
-        for name in undivided:
-            text = sample.text[name]
-            found = lists.of_text(text.filter(~is_missing(text)))
-            listed = name not in unsure or name in sample.list_ids or found is not None
-            separator = {"separator": lists.likeliest_separator(text)} if listed else {}
-            update = {"role": "list" if listed else "id", **separator}
-            guesses[name] = Guess(columns[name].model_copy(update=update), CONFIGURED)
+        for name in partial:
+            guesses[name] = Guess(lists.completed(columns[name], sample, name), CONFIGURED)
         guesses |= lists.shared_tables(sample, guesses, unknown)
         kinds = {name: label_kinds.of(counts) for name, counts in sample.labels.items()} | kinds
     return Findings(

@@ -9,10 +9,11 @@ import pyarrow.compute as pc
 
 from recloom.data.cells.ids import BRACKETS_PATTERN, split
 from recloom.data.cells.numbers import NUMBER_PATTERN
-from recloom.data.cells.text import as_numpy, content_of
+from recloom.data.cells.text import as_numpy, content_of, is_missing
 from recloom.data.inference.guess import Guess, distinct, guess, share
 from recloom.data.inference.sample import Sample
 from recloom.data.names import words_of
+from recloom.data.settings import Column
 
 _SEPARATORS = "|;,^ "
 _HISTORY_NAME = re.compile(r"\b(hist|seq|prev|past|recent|last|click|view|watch|bought|seen)")
@@ -50,6 +51,20 @@ def of_text(text: pa.Array) -> Guess | None:
         if divides:
             return of_ids(ids, f"ids divided by {separator!r}", separator)
     return None
+
+
+def is_partial(column: Column) -> bool:
+    """Whether a config leaves open if it holds lists, or what divides them."""
+    given = column.model_fields_set
+    return "role" not in given or (column.role == "list" and "separator" not in given)
+
+
+def completed(column: Column, sample: Sample, name: str) -> Column:
+    """Given only `table` or `buckets`, a column may hold ids or lists of them."""
+    text = sample.text[name]
+    if column.role == "list" or name in sample.list_ids or of_text(text.filter(~is_missing(text))):
+        return column.model_copy(update={"role": "list", "separator": likeliest_separator(text)})
+    return column.model_copy(update={"role": "id"})
 
 
 def shared_tables(
