@@ -78,7 +78,7 @@ class Recloom:
         alone, self._clock = distributed.get_world_size() == 1, Clock()
         model = build() if alone else shard(build, workload=job.workload, **options)
         if not shortcut:  # as between hosts
-            model._team.shortcut = None
+            model._process_group.shortcut = None
         dense = [weight for name, weight in model.named_parameters() if "embeddings." not in name]
         self._trainer = train.Trainer(
             model,

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent
 PACKAGES = "embedding errors job metrics models profiler sharding train train.schedules workload"
 EXTENDED = Hook, SparseOptimizer
 MADE_BY_RECLOOM = "Plan", "Run", "ShardedModel"  # their constructors are not public
-INTERNAL = "Metric.value", "Schedule.stage"
+INTERNAL = "Metric.value", "Run.claim", "Run.process_group", "Schedule.stage"
 ATTRIBUTES = {  # of instances, which the docs name
     "EmbeddingCollection": "features operator",
     "Profiler": "traces",

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from recloom.train.storage import tensor_file
+from recloom._torch import tensor_file
 from recloom.train.storage.folder import checkpoints_in
 
 JOB = [

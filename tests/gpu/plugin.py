@@ -67,8 +67,8 @@ def _gpu_kernels(request, monkeypatch):
     if not request.config.option.gpu_kernels:
         yield
         return
-    from recloom.embedding.base import Operator
     from recloom.embedding.kernels.gpu import backend, launching
+    from recloom.embedding.operator.base import Operator
 
     if request.path.parent == _CONFORMANCE:
         # These tests expect an error from the call itself. The ones here cover its delay.

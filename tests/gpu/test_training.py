@@ -46,7 +46,7 @@ def test_a_bad_step_reaches_no_weight_and_no_checkpoint(
     tmp_path, monkeypatch, bad, error, message, fused, heard
 ):
     if not heard:
-        monkeypatch.setattr("recloom._mirror.Mirror.news", lambda self: False)
+        monkeypatch.setattr("recloom._torch.host_buffer.HostBuffer.news", lambda self: False)
     expected, good = trainer(fused=fused)
     good.fit([batch(), batch()])
     model, failing = trainer(Checkpoint(tmp_path, every=2), fused=fused)

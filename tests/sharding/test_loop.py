@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from torch import distributed
 
 from recloom import train
+from recloom._distributed.group import ProcessGroup
 from recloom.embedding import Adam, BatchedEmbedding, Table, quantize
 from recloom.errors import UserError
 from recloom.sharding import RankError, shard
-from recloom.sharding.team import Team
 from recloom.train import Checkpoint, Hook, Interrupted, Trainer
 from tests.sharding import jobs
 from tests.sharding.jobs import Model, assert_holds_its_part, everywhere
@@ -48,13 +48,13 @@ def fit(model, *hooks, data=None, epochs=2, resume=False):
 def overlap(keys):
     """When each batch's ids set out, and when the dense layer runs."""
     model, events = build("row"), []
-    team, exchange = model._team, model._team.exchange
+    process_group, exchange = model._process_group, model._process_group.exchange
 
     def noting(values, *sizes):
         events.extend(["ids"] * (values.dtype == torch.int32))
         return exchange(values, *sizes)
 
-    team.exchange = noting
+    process_group.exchange = noting
     model.module.top.register_forward_hook(lambda *_: events.append("dense"))
     data = jobs.batches(model, jobs.samples(12), 4, keys)
     Trainer(model, jobs.step, jobs.optimizers(model), hooks=[]).fit(data)
@@ -338,8 +338,8 @@ def test_precise_batch_norm_covers_all_ranks(on_ranks):
 
 
 def slow_first_rank():
-    team = Team.of_all_ranks(torch.device("cpu"), timeout=2)
-    return team.on_first(lambda: time.sleep(3) or "done")
+    process_group = ProcessGroup.of_all_ranks(torch.device("cpu"), timeout=2)
+    return process_group.on_first(lambda: time.sleep(3) or "done")
 
 
 def test_rank_zero_may_work_alone_for_longer_than_the_timeout(on_ranks):

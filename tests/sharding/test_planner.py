@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from recloom.embedding import Adam, RowwiseAdagrad, Table
-from recloom.embedding.region import Region
+from recloom.embedding.store.region import Region
 from recloom.errors import UserError
 from recloom.sharding import plan
 from recloom.sharding.planner import place

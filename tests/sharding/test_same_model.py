@@ -44,7 +44,7 @@ def compare(pins, optimizer="Adagrad", rows=25, size=8, model=None, tolerance=2e
     alone = build()
     sharded = shard(build, optimizer=getattr(embedding, optimizer), pins=pins, wire_dtype=wire)
     if options.pop("several_hosts", False):
-        sharded._team.shortcut = None
+        sharded._process_group.shortcut = None
     assert_holds_its_part(sharded, alone.state_dict(), 0)
     ours, theirs = (fit(each, optimizer, rows, size, **options) for each in (sharded, alone))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=10 * tolerance)
@@ -105,10 +105,12 @@ def test_bfloat16_on_the_wire_is_close_but_not_the_same(on_ranks):
 def wire_types():
     """Counts are int64, and ids int32."""
     model = shard(Model, pins=everywhere("table"), wire_dtype=torch.bfloat16)
-    team, seen = model._team, set()
-    team.shortcut = None
-    exchange, optimizers = team.exchange, jobs.optimizers(model)
-    team.exchange = lambda values, *sizes: seen.add(values.dtype) or exchange(values, *sizes)
+    process_group, seen = model._process_group, set()
+    process_group.shortcut = None
+    exchange, optimizers = process_group.exchange, jobs.optimizers(model)
+    process_group.exchange = lambda values, *sizes: (
+        seen.add(values.dtype) or exchange(values, *sizes)
+    )
     jobs.step(model, jobs.batches(model, jobs.samples(4), 4)[0]).loss.backward()
     optimizers[1].step()
     return seen

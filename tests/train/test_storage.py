@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from recloom.train.storage import tensor_file, tree
+from recloom._torch import tensor_file
+from recloom.train.storage import tree
 
 
 def test_values_come_back_as_they_were():

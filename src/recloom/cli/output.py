@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Table
 
-from recloom._units import bytes_text
+from recloom._io.units import bytes_text
 from recloom.job.run_files import METRIC_TITLES
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from recloom._units import bytes_text
+from recloom._io.units import bytes_text
 from recloom.cli import output
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from recloom._units import bytes_text
+from recloom._io.units import bytes_text
 from recloom.cli import output
 from recloom.cli.process import keep_freed_memory, load
 from recloom.errors import UserError
@@ -68,9 +68,9 @@ def run_training(config: Config, out: Path, resume: bool) -> None:
         output.working("Encoding the data", shown=not place.rank) as frontend.stop_spinner,
     ):
         load("recloom.job.training")
+        from recloom._distributed.group import TOLD
         from recloom.job import training
         from recloom.sharding import RankError
-        from recloom.sharding.team import TOLD
 
         try:
             outcome = training.train(config, out, resume, place, frontend)

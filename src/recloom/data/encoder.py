@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from recloom._files import atomic, write_text
+from recloom._io.files import atomic, write_text
 from recloom.data.cells.columns import amounts_of, ids_of
 from recloom.data.chunk import Chunk
 from recloom.data.hashing import Buckets

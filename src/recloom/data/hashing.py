@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recloom._compiler import loop
+from recloom._native.compiler import loop
 from recloom.data.buffers import Bytes, Integers, buffers_of
 from recloom.data.sampling import mixed
 

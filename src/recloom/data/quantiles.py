@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from recloom._compiler import loop
+from recloom._native.compiler import loop
 
 Floats = NDArray[np.float64]
 

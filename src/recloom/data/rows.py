@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recloom._compiler import loop
+from recloom._native.compiler import loop
 from recloom.embedding import SparseBatch
 from recloom.errors import UserError
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recloom._compiler import loop
+from recloom._native.compiler import loop
 from recloom.data.buffers import Bytes, Integers, buffers_of, load_word
 
 _EVERY = np.empty(0, np.bool_)

@@ -1,14 +1,14 @@
 """Table-batched embeddings with fused sparse optimizers."""
 
-from recloom.embedding.batched import BatchedEmbedding
-from recloom.embedding.collection import EmbeddingCollection
+from recloom.embedding.operator.batched import BatchedEmbedding
+from recloom.embedding.operator.collection import EmbeddingCollection
+from recloom.embedding.operator.quantized import QuantizedEmbedding, quantize
+from recloom.embedding.operator.sparse_batch import SparseBatch
 from recloom.embedding.optim.adagrad import Adagrad, RowwiseAdagrad
 from recloom.embedding.optim.adam import LAMB, Adam, PartialRowwiseAdam, PartialRowwiseLAMB
 from recloom.embedding.optim.base import SparseOptimizer
 from recloom.embedding.optim.sgd import LARS, SGD
-from recloom.embedding.quantized import QuantizedEmbedding, quantize
-from recloom.embedding.sparse_batch import SparseBatch
-from recloom.embedding.table import Table
+from recloom.embedding.store.table import Table
 
 __all__ = [
     "LAMB",

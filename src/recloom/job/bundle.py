@@ -11,7 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from recloom import __version__
-from recloom._files import write_text
+from recloom._io.files import write_text
+from recloom._torch import tensor_file
 from recloom.data.encoder import Encoder
 from recloom.data.rows import Rows
 from recloom.embedding import quantize
@@ -23,7 +24,6 @@ from recloom.job.run_folder import read_sample
 from recloom.job.saved import SavedModel, load_model
 from recloom.job.scorer import Scorer
 from recloom.metrics import MetricSet, Task
-from recloom.train.storage import tensor_file
 
 _SECTIONS = ("model", "metrics")
 _EXACT, _ONNX_TOLERANCE = 1e-6, 1e-5

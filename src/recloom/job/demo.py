@@ -4,7 +4,7 @@ import contextlib
 import io
 from pathlib import Path
 
-from recloom._files import atomic
+from recloom._io.files import atomic
 from recloom.errors import UserError
 
 LABEL = "liked"

@@ -16,7 +16,8 @@ from torch import nn
 
 from recloom.data.rows import Rows
 from recloom.embedding import EmbeddingCollection
-from recloom.embedding.quantized import QuantizedEmbedding
+from recloom.embedding.internals import table_module
+from recloom.embedding.operator.quantized import QuantizedEmbedding
 from recloom.errors import UserError
 from recloom.job.objective import Objective
 from recloom.job.saved import SavedModel
@@ -43,7 +44,7 @@ class _Table(nn.Module):
         table = operator.tables[number]
         self.mean, values = (
             table.pooling == "mean",
-            operator._table_module(table.name).weight.detach(),
+            table_module(operator, table.name).weight.detach(),
         )
         if isinstance(operator, QuantizedEmbedding):
             header, values = values[:, :4].contiguous().view(torch.float16), values[:, 4:]

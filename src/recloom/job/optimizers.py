@@ -5,7 +5,7 @@ import inspect
 import torch
 
 from recloom import embedding
-from recloom.embedding.batched import tables_in
+from recloom.embedding.operator.batched import tables_in
 from recloom.job.config import ScheduleSettings, TrainingSettings
 from recloom.train import schedules
 

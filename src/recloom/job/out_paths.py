@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from recloom._files import LOCK
+from recloom._io.files import LOCK
 from recloom.data.files import expand
 from recloom.errors import UserError
 from recloom.job.run_files import CHECKPOINTS, MANIFEST, WEIGHTS

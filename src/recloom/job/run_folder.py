@@ -12,7 +12,8 @@ import pyarrow as pa
 import torch
 
 from recloom import __version__
-from recloom._files import LOCK, atomic, claim, remove_partials, write_text
+from recloom._io.files import LOCK, atomic, claim, remove_partials, write_text
+from recloom._torch import tensor_file
 from recloom.data.encoder import Encoder
 from recloom.data.preparation import Prepared
 from recloom.data.rows import Rows
@@ -33,7 +34,6 @@ from recloom.job.run_files import (
     WEIGHTS,
     damaged_error,
 )
-from recloom.train.storage import tensor_file
 from recloom.train.storage.folder import checkpoints_in
 
 _BEFORE_TRAINING = (MANIFEST, CONFIG, SAMPLE, *Encoder.FILES)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from recloom._files import atomic
+from recloom._io.files import atomic
 from recloom.errors import UserError
 
 

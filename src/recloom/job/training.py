@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from recloom._distributed.group import ProcessGroup
 from recloom.data.loader import Loader
 from recloom.data.preparation import Prepared
 from recloom.errors import UserError
@@ -27,7 +28,6 @@ from recloom.job.preparing import Ready, prepare
 from recloom.job.report.page import write_report
 from recloom.job.warm_start import EarlierRun
 from recloom.sharding import Plan
-from recloom.sharding.team import Team
 from recloom.train import Hook, Run, Trainer
 
 
@@ -51,7 +51,7 @@ class Frontend(Protocol):
 
 
 def train(config: Config, folder: Path, resume: bool, place: Place, frontend: Frontend) -> Outcome:
-    with ranks.joined(config, place) as team, ExitStack() as held, explained_gpu_memory():
+    with ranks.joined(config, place) as process_group, ExitStack() as held, explained_gpu_memory():
 
         def check_early() -> list[Hook]:
             check_metrics(config)
@@ -71,13 +71,13 @@ def train(config: Config, folder: Path, resume: bool, place: Place, frontend: Fr
                 held.callback(inputs.store.trim)
             return prepare(inputs, folder, place.by_torchrun, tell)
 
-        chosen = team.together(check_early)
-        message = team.on_first(lock_and_prepare)
-        ready = team.together(lambda: Ready.open(message))
+        chosen = process_group.together(check_early)
+        message = process_group.on_first(lock_and_prepare)
+        ready = process_group.together(lambda: Ready.open(message))
         hooks = JobHooks(ready.config, folder, chosen)
         rewrite = _OnStart(lambda: run_folder.write_config(folder, ready.config, frontend.inputs))
-        run = _fit(ready, team, [rewrite, *hooks.all], resume, frontend)
-        team.on_first(lambda: str(write_report(folder)))
+        run = _fit(ready, process_group, [rewrite, *hooks.all], resume, frontend)
+        process_group.on_first(lambda: str(write_report(folder)))
     best, limit = hooks.best.state, hooks.time_limit
     if not best.epoch:  # it was lost, and the resumed run had no validation left to replace it
         raise UserError(f"{folder} has no validated model. Resume it with more --epochs.")
@@ -86,12 +86,14 @@ def train(config: Config, folder: Path, resume: bool, place: Place, frontend: Fr
     )
 
 
-def _fit(ready: Ready, team: Team, hooks: list[Hook], resume: bool, frontend: Frontend) -> Run:
+def _fit(
+    ready: Ready, process_group: ProcessGroup, hooks: list[Hook], resume: bool, frontend: Frontend
+) -> Run:
     config, settings = ready.config, ready.config.training
-    outer, model = _initial_model(ready, team, frontend)
+    outer, model = _initial_model(ready, process_group, frontend)
     trainer = Trainer(
         outer,
-        Objective(config, ready.shape, ready.mean_weight, team.device).step,
+        Objective(config, ready.shape, ready.mean_weight, process_group.device).step,
         build_optimizers(settings, model),
         hooks=hooks,
         metrics=build_metrics(config),
@@ -101,12 +103,18 @@ def _fit(ready: Ready, team: Team, hooks: list[Hook], resume: bool, frontend: Fr
         clip_norm=settings.clip_norm or None,
         autocast=torch.bfloat16 if settings.precision == "bfloat16" else None,
         validate_every=settings.validate_every or None,
-        device=None if team.device.type == "cpu" else team.device,
+        device=None if process_group.device.type == "cpu" else process_group.device,
     )
     try:
         return trainer.fit(
-            Loader(ready.train, ready.shape, int(settings.batch_size), settings.seed, team.share),
-            Loader(ready.valid, ready.shape, SCORING_BATCH, None, team.share),
+            Loader(
+                ready.train,
+                ready.shape,
+                int(settings.batch_size),
+                settings.seed,
+                process_group.share,
+            ),
+            Loader(ready.valid, ready.shape, SCORING_BATCH, None, process_group.share),
             epochs=settings.epochs,
             resume=resume,
         )
@@ -126,7 +134,9 @@ class _OnStart(Hook):
         self._action()
 
 
-def _initial_model(ready: Ready, team: Team, frontend: Frontend) -> tuple[nn.Module, nn.Module]:
+def _initial_model(
+    ready: Ready, process_group: ProcessGroup, frontend: Frontend
+) -> tuple[nn.Module, nn.Module]:
     """What the trainer takes, and the model in it."""
     config = ready.config
 
@@ -135,15 +145,15 @@ def _initial_model(ready: Ready, team: Team, frontend: Frontend) -> tuple[nn.Mod
         return build_model(config, ready.shape)
 
     outer: nn.Module
-    if team.size == 1:
-        outer = model = build().to(team.device)
+    if process_group.size == 1:
+        outer = model = build().to(process_group.device)
     else:
-        outer = ranks.sharded(build, config, ready.shape, ready.train, team)
+        outer = ranks.sharded(build, config, ready.shape, ready.train, process_group)
         model = outer.module
-        if team.rank:
-            torch.manual_seed(config.training.seed + team.rank)  # for dropout
+        if process_group.rank:
+            torch.manual_seed(config.training.seed + process_group.rank)  # for dropout
         else:
             frontend.on_planned(outer.plan)
     if ready.starts_warm:
-        team.together(lambda: EarlierRun(config).initialise(model))
+        process_group.together(lambda: EarlierRun(config).initialise(model))
     return outer, model

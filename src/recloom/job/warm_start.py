@@ -5,12 +5,12 @@ from pathlib import Path
 from torch import nn
 
 from recloom.data.encoder import Encoder
-from recloom.embedding.region import Region
+from recloom.embedding.internals import table_modules
+from recloom.embedding.store.region import Region
 from recloom.job.config import Config
 from recloom.job.continuing import check_fits, stored_config
 from recloom.job.run_files import damaged_error
 from recloom.job.run_folder import read_encoder, read_weights
-from recloom.train.storage.shards import tables_of
 
 
 class EarlierRun:
@@ -25,7 +25,7 @@ class EarlierRun:
 
     def initialise(self, model: nn.Module) -> None:
         """Each new id starts as the unknown id, so the model starts by scoring as it did before."""
-        tables = tables_of(model)
+        tables = table_modules(model)
         for name, own in model.state_dict().items():
             saved, table, shape = self._weights.get(name), tables.get(name), own.shape
             if table is not None and saved is not None and saved.dim():

@@ -5,7 +5,7 @@ from typing import get_args
 
 from torch import Tensor, distributed
 
-from recloom._uncompiled import uncompiled
+from recloom._torch.uncompiled import uncompiled
 from recloom.errors import suggest
 from recloom.metrics import batch, results, saving
 from recloom.metrics.batch import PerTask

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from recloom.embedding.inputs import plain
+from recloom.embedding.operator.inputs import plain
 
 
 def interact(first: torch.Tensor, others: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from recloom._files import atomic
+from recloom._io.files import atomic
 from recloom.profiler.reading.stream import TraceStream
 
 FORMAT = 1

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from recloom.embedding import storage
-from recloom.embedding.batched import operators_in
+from recloom.embedding.operator.batched import operators_in
+from recloom.embedding.store import storage
 
 
 class _Writes(TorchDispatchMode):

@@ -5,18 +5,18 @@ from itertools import chain
 
 import torch
 
-from recloom.embedding import inputs
-from recloom.embedding.faults import Ledger
-from recloom.embedding.kernels.cpu import outputs
+from recloom._torch import memory
+from recloom.embedding.kernels.faults import Ledger
 from recloom.embedding.kernels.interface import SKIPPED, Gradient, Kernels, Lookups, Tables
-from recloom.embedding.pending import PendingGradients, seal
+from recloom.embedding.operator import inputs
+from recloom.embedding.operator.pending import PendingGradients, seal
 from recloom.profiler import annotate
 from recloom.sharding import replicas
 from recloom.sharding.routing import Part, Received, Route, Routes
 
 
 class Exchange:
-    """To `recloom.embedding.autograd.Lookup`, this is both the kernels and the place for gradients.
+    """To the autograd function `Lookup`, this is both the kernels and the place for gradients.
 
     As under DistributedDataParallel, the loss of the whole batch is the mean of the ranks' losses.
     """
@@ -33,7 +33,7 @@ class Exchange:
     ) -> None:
         self._routes, self._parts, self._received = routes, parts, received
         self._kernels, self._ledger, self._pending = kernels, ledger, pending
-        self._team, self._wire_dtype = routes.team, wire_dtype
+        self._process_group, self._wire_dtype = routes.process_group, wire_dtype
         self._local: Lookups | None = None
         self._divisors: dict[int, torch.Tensor] = {}
         self._returned: torch.Tensor | None = None
@@ -52,7 +52,7 @@ class Exchange:
         device, weights = lookups.rows.device, lookups.weights
         if weights is not None:
             sent = torch.cat([_own(weights[p.span], p) for p in chain(*self._parts)])
-            weights = self._team.exchange(sent, self._ids_asked, self._ids_served)()
+            weights = self._process_group.exchange(sent, self._ids_asked, self._ids_served)()
         served = torch.empty(0, dtype=torch.float32, device=device)
         if features := self._routes.local:
             sizes = [*chain(*self._received.bags)]
@@ -60,9 +60,11 @@ class Exchange:
             self._local = inputs.check_call(self._kernels, features, self._ledger, device, *given)
             served = self._kernels.forward(self._local, tables).flatten()
         with annotate("recloom.embedding_exchange"):
-            blocks = self._team.swap(served.to(self._wire_dtype), self._served, self._asked)
+            blocks = self._process_group.swap(
+                served.to(self._wire_dtype), self._served, self._asked
+            )
 
-        output = outputs.like(served, lookups.layout.shape)
+        output = memory.like(served, lookups.layout.shape)
         views, begun = lookups.layout.split(output), set()
         for route, part, block in self._routed(blocks):
             view = _columns(views[route.feature], route)
@@ -83,13 +85,13 @@ class Exchange:
         served = values.new_empty(0)
         if self._local is not None:
             served = self._kernels.weights_gradient(Gradient(self._local, values), tables)
-        pieces = self._team.exchange(served, self._ids_served, self._ids_asked)()
+        pieces = self._process_group.exchange(served, self._ids_served, self._ids_asked)()
         parts = [*chain(*self._parts)]
         result = torch.zeros_like(gradient.lookups.rows, dtype=torch.float32)
         for part, piece in zip(parts, pieces.split([len(p.rows) for p in parts]), strict=True):
             result[part.span][slice(None) if part.chosen is None else part.chosen] += piece
         # The weights belong to this rank's own loss, whose share is taken further on.
-        return result.mul_(self._team.size)
+        return result.mul_(self._process_group.size)
 
     def add(
         self,
@@ -107,7 +109,9 @@ class Exchange:
         held = numbers.intersection(self._routes.local.table_map)
         copied = frozenset(number for number in held if placements[number].kind == "replicated")
         if copied:
-            summed = replicas.summed(self._kernels, self._ledger, self._team, local, tables, copied)
+            summed = replicas.summed(
+                self._kernels, self._ledger, self._process_group, local, tables, copied
+            )
             self._pending.add(summed, seal(summed.values), tables, copied, pass_id)
         if held - copied:
             self._pending.add(local, seal(values), tables, held - copied, pass_id)
@@ -118,12 +122,16 @@ class Exchange:
         views = gradient.lookups.layout.split(gradient.values)
         for feature, divisors in self._divisors.items():
             views[feature] = views[feature] / divisors
-        blocks = outputs.like(gradient.values, (sum(self._asked),))
+        blocks = memory.like(gradient.values, (sum(self._asked),))
         for route, part, block in self._routed(blocks.split(self._asked)):
             view = _columns(views[route.feature], route)
-            torch.mul(_own(view, part) if route.sequence else view, 1 / self._team.size, out=block)
-        pieces = self._team.swap(blocks.to(self._wire_dtype), self._asked, self._served)
-        values = torch.cat(list(pieces), out=outputs.like(blocks, (sum(self._served),)))
+            torch.mul(
+                _own(view, part) if route.sequence else view,
+                1 / self._process_group.size,
+                out=block,
+            )
+        pieces = self._process_group.swap(blocks.to(self._wire_dtype), self._asked, self._served)
+        values = torch.cat(list(pieces), out=memory.like(blocks, (sum(self._served),)))
         return values if self._local is None else values.view(self._local.layout.shape)
 
     def _routed(self, blocks: Sequence[torch.Tensor]) -> Iterator[tuple[Route, Part, torch.Tensor]]:

@@ -6,15 +6,15 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from recloom._batches import mapped
+from recloom._distributed.group import ProcessGroup
+from recloom._torch.batches import mapped
 from recloom.embedding import (
     EmbeddingCollection,
     SparseBatch,
 )
-from recloom.embedding.batched import tables_in
+from recloom.embedding.operator.batched import tables_in
 from recloom.sharding.operator import ShardedEmbedding
 from recloom.sharding.placement import Plan
-from recloom.sharding.team import Team
 
 
 class ShardedModel(nn.Module):
@@ -25,9 +25,11 @@ class ShardedModel(nn.Module):
         plan: Where the tables lie.
     """
 
-    def __init__(self, module: nn.Module, plan: Plan, team: Team, find_unused: bool) -> None:
+    def __init__(
+        self, module: nn.Module, plan: Plan, process_group: ProcessGroup, find_unused: bool
+    ) -> None:
         super().__init__()
-        self.module, self.plan, self._team = module, plan, team
+        self.module, self.plan, self._process_group = module, plan, process_group
         self._calls = 0
         self._collections = [m for m in module.modules() if isinstance(m, EmbeddingCollection)]
         self._find_unused = find_unused
@@ -45,7 +47,7 @@ class ShardedModel(nn.Module):
             vars(self)["_parallel"] = self._data_parallel()
         else:
             for tensor in (*self._dense, *self.module.buffers()):
-                distributed.broadcast(tensor.detach(), 0, self._team.tensors)
+                distributed.broadcast(tensor.detach(), 0, self._process_group.tensors)
 
     def _data_parallel(self) -> DistributedDataParallel:
         module, dense, saved = self.module, set(map(id, self._dense)), self.module.state_dict()
@@ -55,7 +57,9 @@ class ShardedModel(nn.Module):
         ignored += [name for name, _ in module.named_buffers() if name not in saved]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ignored)
         return DistributedDataParallel(
-            module, process_group=self._team.tensors, find_unused_parameters=self._find_unused
+            module,
+            process_group=self._process_group.tensors,
+            find_unused_parameters=self._find_unused,
         )
 
     def forward(self, *arguments: Any, **keywords: Any) -> Any:
@@ -67,7 +71,7 @@ class ShardedModel(nn.Module):
 
     def share(self, rows: int) -> slice:
         """This rank's part of a batch of so many rows. It may be empty."""
-        return self._team.share(rows)
+        return self._process_group.share(rows)
 
     def prefetch(self, batch: Any) -> None:
         """Start exchanging the ids of a later batch. Call it before the current batch's forward.

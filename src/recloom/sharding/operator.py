@@ -8,21 +8,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed
 
-from recloom._uncompiled import uncompiled
-from recloom.embedding import BatchedEmbedding, Table, inputs, storage
-from recloom.embedding.autograd import ANCHOR, Call, Lookup
-from recloom.embedding.base import Operator, TableModule
-from recloom.embedding.faults import Ledger
+from recloom._distributed.group import ProcessGroup
+from recloom._torch import memory
+from recloom._torch.uncompiled import uncompiled
+from recloom.embedding import BatchedEmbedding, Table
 from recloom.embedding.kernels import select
+from recloom.embedding.kernels.faults import Ledger
 from recloom.embedding.kernels.interface import Lookups
-from recloom.embedding.layout import Layout
-from recloom.embedding.pending import PendingGradients
-from recloom.embedding.region import Region
+from recloom.embedding.kernels.layout import Layout
+from recloom.embedding.operator import inputs
+from recloom.embedding.operator.autograd import ANCHOR, Call, Lookup
+from recloom.embedding.operator.base import Operator, TableModule
+from recloom.embedding.operator.pending import PendingGradients
+from recloom.embedding.store import storage
+from recloom.embedding.store.region import Region
 from recloom.profiler import annotate
 from recloom.sharding.exchange import Exchange
 from recloom.sharding.placement import Placement
 from recloom.sharding.routing import Request, Routes
-from recloom.sharding.team import Team
 
 _MOST_PREFETCHED = 64
 
@@ -54,10 +57,10 @@ class ShardedEmbedding(BatchedEmbedding):
         self,
         source: BatchedEmbedding,
         placements: Sequence[Placement],
-        team: Team,
+        process_group: ProcessGroup,
         wire_dtype: torch.dtype,
     ) -> None:
-        self._routes = routes = Routes(source._features, placements, team)
+        self._routes = routes = Routes(source._features, placements, process_group)
         options = source.index_dtype, source.offset_dtype, source.bad_ids, source.kernels
         Operator.__init__(self, routes.local, *options)
         self._output_dtype, self._wire_dtype = source._output_dtype, wire_dtype
@@ -73,18 +76,18 @@ class ShardedEmbedding(BatchedEmbedding):
         modules = [source._table_module(table.name) for table in source.tables]
         # Ranks may have been seeded differently. Copies of a table must start and round alike.
         own_seeds = [torch.initial_seed(), *(module.seed for module in modules)]
-        self._seed, *seeds = team.on_first(lambda: own_seeds)
+        self._seed, *seeds = process_group.on_first(lambda: own_seeds)
         for module, local, placement, seed in zip(
             modules, routes.local.tables, placements, seeds, strict=True
         ):
-            region = placement.region(module.table, team.rank)
-            weight = _shard(module, region, seed, team.device)
+            region = placement.region(module.table, process_group.rank)
+            weight = _shard(module, region, seed, process_group.device)
             if placement.kind == "replicated":
-                distributed.broadcast(weight.view(torch.uint8), 0, team.tensors)
+                distributed.broadcast(weight.view(torch.uint8), 0, process_group.tensors)
             part = self._modules[local.name] = TableModule(
                 local, weight, seed, (module.table, region)
             )
-            part.is_copy = placement.kind == "replicated" and team.rank > 0
+            part.is_copy = placement.kind == "replicated" and process_group.rank > 0
             part.weight.register_hook(functools.partial(_refuse_dense_gradient, local.name))
             part.weight.requires_grad_(module.weight.requires_grad)
         self.register_state_dict_post_hook(_note_regions)
@@ -103,7 +106,7 @@ class ShardedEmbedding(BatchedEmbedding):
     def _squared_norm(self, squares: Mapping[int, torch.Tensor]) -> torch.Tensor:
         modules = (self._table_module(table.name) for table in self.tables)
         own = {n: squares[n] for n, m in enumerate(modules) if n in squares and not m.is_copy}
-        return self._routes.team.add_up(super()._squared_norm(own))
+        return self._routes.process_group.add_up(super()._squared_norm(own))
 
     def _prefetch(self, *arguments: Any) -> None:
         given = _Input(*arguments)
@@ -128,7 +131,9 @@ class ShardedEmbedding(BatchedEmbedding):
         if self._prefetched:
             # One object may stand for several batches on some ranks only, so all must agree.
             mark = given.mark()
-            misses = self._routes.team.most(*(own != mark for _, own, _ in self._prefetched))
+            misses = self._routes.process_group.maximum(
+                *(own != mark for _, own, _ in self._prefetched)
+            )
             if 0 in misses:
                 for _ in range(misses.index(0)):
                     self._prefetched.popleft()[2].discard()
@@ -174,8 +179,9 @@ class ShardedEmbedding(BatchedEmbedding):
                 metadata.get("regions", {}).get(table.name) == repr(module.region)
                 or state[key].data_ptr() == module.weight.data_ptr()
             ):
+                rank = self._routes.process_group.rank
                 raise ValueError(
-                    f"{key} is a shard, and is not known to be rank {self._routes.team.rank}'s. "
+                    f"{key} is a shard, and is not known to be rank {rank}'s. "
                     "Save whole tables with recloom.train.save_weights, and load those."
                 )
         super()._load_from_state_dict(state, prefix, metadata, *others)
@@ -199,7 +205,7 @@ def _refuse_dense_gradient(name: str, gradient: torch.Tensor) -> None:
 
 def _shard(module: TableModule, region: Region, seed: int, device: torch.device) -> torch.Tensor:
     source, table = module.weight, module.table
-    weight = storage.zeros(region.shape, source.dtype, device)
+    weight = memory.zeros(region.shape, source.dtype, device)
     if source.is_meta:
         storage.initialise(weight, table, seed, region)
     else:

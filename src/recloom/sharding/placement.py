@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recloom.embedding import Table
-from recloom.embedding.region import Region
+from recloom.embedding.store.region import Region
 
 Kind = Literal["table", "row", "column", "replicated"]
 

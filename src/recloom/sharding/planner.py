@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, get_args
 import numpy as np
 import torch
 
-from recloom._units import bytes_text
+from recloom._io.units import bytes_text
 from recloom.embedding import RowwiseAdagrad, SparseOptimizer, Table
 from recloom.errors import UserError, suggest
 from recloom.sharding.placement import Demand, Kind, Placement, Plan

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import torch
 
-from recloom.embedding import inputs
-from recloom.embedding.faults import Ledger
+from recloom._distributed.group import ProcessGroup
+from recloom.embedding.kernels.faults import Ledger
 from recloom.embedding.kernels.interface import SKIPPED, Gradient, Kernels, Tables, Targets
 from recloom.embedding.kernels.rules import Operand
+from recloom.embedding.operator import inputs
 from recloom.profiler import annotate
-from recloom.sharding.team import Team
 
 
 def _note_gradient(w: Operand, g: Operand, state: SimpleNamespace, s: SimpleNamespace) -> Operand:
@@ -21,7 +21,7 @@ def _note_gradient(w: Operand, g: Operand, state: SimpleNamespace, s: SimpleName
 def summed(
     kernels: Kernels,
     ledger: Ledger,
-    team: Team,
+    process_group: ProcessGroup,
     own: Gradient,
     tables: Tables,
     numbers: frozenset[int],
@@ -42,7 +42,7 @@ def summed(
         for gradient, read in zip(values.split(sizes), reads.split(rows), strict=True)
     ]
     kernels.update([own], Targets(tables, order, states), _note_gradient, {}, None)
-    team.add_up(both)
+    process_group.add_up(both)
 
     device, batch_sizes = both.device, [0] * len(features)
     for number, count in zip(order, rows, strict=True):

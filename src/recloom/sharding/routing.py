@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 
+from recloom._distributed.errors import RankError
+from recloom._distributed.group import ProcessGroup
 from recloom.embedding import Table
 from recloom.embedding.kernels.interface import SKIPPED, Lookups
-from recloom.embedding.layout import Features
-from recloom.sharding.errors import RankError
+from recloom.embedding.kernels.layout import Features
 from recloom.sharding.placement import Placement
-from recloom.sharding.team import Team
 
 _UNSIGNED = 0xFFFFFFFF
 
@@ -29,20 +29,22 @@ class Route(NamedTuple):
 class Routes:
     """What each rank serves to this one, and what this one serves to each. It never changes."""
 
-    def __init__(self, whole: Features, placements: Sequence[Placement], team: Team) -> None:
-        self.whole, self.placements, self.team = whole, placements, team
-        self.asked: list[list[Route]] = [[] for _ in range(team.size)]
-        self.served: list[list[Route]] = [[] for _ in range(team.size)]
+    def __init__(
+        self, whole: Features, placements: Sequence[Placement], process_group: ProcessGroup
+    ) -> None:
+        self.whole, self.placements, self.process_group = whole, placements, process_group
+        self.asked: list[list[Route]] = [[] for _ in range(process_group.size)]
+        self.served: list[list[Route]] = [[] for _ in range(process_group.size)]
         for feature, number in enumerate(whole.table_map):
             table, placement = whole.tables[number], placements[number]
             by_row = placement.kind == "row" and len(placement.ranks) > 1
             replicated = placement.kind == "replicated"
-            for place, rank in enumerate([team.rank] if replicated else placement.ranks):
+            for place, rank in enumerate([process_group.rank] if replicated else placement.ranks):
                 columns = placement.shard(table, place).columns
                 route = Route(feature, place, columns, by_row, table.pooling == "none")
                 self.asked[rank].append(route)
-                if rank == team.rank:
-                    for asker in [rank] if replicated else range(team.size):
+                if rank == process_group.rank:
+                    for asker in [rank] if replicated else range(process_group.size):
                         self.served[asker].append(route)
         # Each asker's bags are features of their own. Ids are then looked up in the order in which
         # they arrive, and the output is in the order in which it leaves.
@@ -50,7 +52,7 @@ class Routes:
         self.local = Features(tuple(map(self._local, whole.tables, placements)), tuple(table_map))
 
     def _local(self, table: Table, placement: Placement) -> Table:
-        rows, dim = placement.region(table, self.team.rank).shape
+        rows, dim = placement.region(table, self.process_group.rank).shape
         # Only the asker knows how many ids a bag has on all ranks.
         pooling = "sum" if self.divides(table, placement) else table.pooling
         return replace(table, rows=rows or 1, dim=dim, pooling=pooling)
@@ -100,7 +102,9 @@ class Request:
         sent, received = (
             [1 + 2 * len(own) for own in side] for side in (routes.asked, routes.served)
         )
-        self._header = routes.team.exchange(torch.tensor(header, device="cpu"), sent, received)
+        self._header = routes.process_group.exchange(
+            torch.tensor(header, device="cpu"), sent, received
+        )
         self._header_sizes = received
         self._headers: list[list[int]] | None = None
         self._payload: Callable[[], torch.Tensor] | None = None
@@ -112,7 +116,7 @@ class Request:
         self._headers = [own.tolist() for own in self._header().split(self._header_sizes)]
         if all(header[0] >= 0 for header in self._headers):
             pieces = [[p.lengths for p in own] + [p.rows for p in own] for own in self.parts]
-            self._payload = self._routes.team.exchange(
+            self._payload = self._routes.process_group.exchange(
                 torch.cat([piece for own in pieces for piece in own]),
                 [sum(map(torch.numel, own)) for own in pieces],
                 [sum(header[1:]) for header in self._headers],

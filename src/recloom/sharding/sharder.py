@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import distributed, nn
 
+from recloom._distributed.group import USUAL_TIMEOUT, ProcessGroup
 from recloom.embedding import (
     BatchedEmbedding,
     RowwiseAdagrad,
     SparseOptimizer,
 )
-from recloom.embedding.batched import operators_in
+from recloom.embedding.operator.batched import operators_in
 from recloom.errors import UserError, suggest
 from recloom.sharding import planner
 from recloom.sharding.building import build_unallocated
@@ -22,7 +23,6 @@ from recloom.sharding.model import ShardedModel
 from recloom.sharding.operator import ShardedEmbedding
 from recloom.sharding.placement import Plan
 from recloom.sharding.planner import Pin, Traffic
-from recloom.sharding.team import USUAL_TIMEOUT, Team
 
 if TYPE_CHECKING:
     from recloom.workload import Workload
@@ -71,14 +71,21 @@ def shard(
             )
         distributed.init_process_group("gloo", timeout=timedelta(seconds=timeout))
     traffic = None if workload is None else planner.traffic_of(workload)
-    team = Team.of_all_ranks(device, timeout)
+    process_group = ProcessGroup.of_all_ranks(device, timeout)
     return shard_on(
-        team, model, optimizer, traffic, memory_bytes, pins, wire_dtype, find_unused_parameters
+        process_group,
+        model,
+        optimizer,
+        traffic,
+        memory_bytes,
+        pins,
+        wire_dtype,
+        find_unused_parameters,
     )
 
 
 def shard_on(
-    team: Team,
+    process_group: ProcessGroup,
     model: nn.Module | Callable[[], nn.Module],
     optimizer: type[SparseOptimizer],
     traffic: Traffic | None,
@@ -95,20 +102,20 @@ def shard_on(
         tables = [table for operator in operators for table in operator._current_tables()]
         known = _traffic(operators, traffic)
         return module, planner.place(
-            tables, known, team.size, optimizer, memory_bytes, pins, wire_dtype
+            tables, known, process_group.size, optimizer, memory_bytes, pins, wire_dtype
         )
 
-    module, plan = team.together(planned)
+    module, plan = process_group.together(planned)
     operators = operators_in(module)
     described = [(plan, wire_dtype, op._current_tables(), op.feature_table_map) for op in operators]
-    if len(set(team.gather(hashlib.sha256(repr(described).encode()).digest()))) > 1:
+    if len(set(process_group.gather(hashlib.sha256(repr(described).encode()).digest()))) > 1:
         raise ValueError(
             "The ranks differ in their tables or in shard's arguments. Make them alike."
         )
     placements, swaps = iter(plan._placements), dict[nn.Module, nn.Module]()
     for operator in operators:
         own = [next(placements) for _ in operator.tables]
-        swaps[operator] = ShardedEmbedding(operator, own, team, wire_dtype)
+        swaps[operator] = ShardedEmbedding(operator, own, process_group, wire_dtype)
     for parent in list(module.modules()):
         for name, child in parent._modules.items():
             if child in swaps:
@@ -120,7 +127,9 @@ def shard_on(
                 f"The parameter {name!r} is on the meta device. If it is a second name for a "
                 "table, remove it: a sharded table is read only through lookups."
             )
-    return ShardedModel(module.to(team.device), plan, team, find_unused_parameters)
+    return ShardedModel(
+        module.to(process_group.device), plan, process_group, find_unused_parameters
+    )
 
 
 def _check_shardable(operator: BatchedEmbedding) -> None:

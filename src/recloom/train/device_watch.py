@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from recloom._mirror import Mirror
+from recloom._torch.host_buffer import HostBuffer
 from recloom.embedding import SparseOptimizer
 from recloom.train import gradients
 from recloom.train.gradients import Optimizers
@@ -23,7 +23,7 @@ class DeviceWatch:
     def __init__(self, optimizers: Optimizers, device: torch.device) -> None:
         self._dense = [each for each in optimizers if not isinstance(each, SparseOptimizer)]
         self._ledgers = [op._ledger for op in gradients.operators(optimizers)]
-        self._first_bad, self._hold = Mirror(1, device), torch.zeros((), device=device).float()
+        self._first_bad, self._hold = HostBuffer(1, device), torch.zeros((), device=device).float()
         # For each step, its place and each ledger's last call.
         self._recent: deque[tuple[str, list[int]]] = deque(maxlen=_MOST_AHEAD)
         self._steps = 0

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from recloom._distributed.group import ProcessGroup
 from recloom.errors import UserError
 from recloom.profiler import annotate
-from recloom.sharding.team import Team
 from recloom.train import random_state
 from recloom.train.storage.tree import copied
 
@@ -38,19 +38,19 @@ class Feed:
     def __init__(
         self,
         batches: Iterable[Any],
-        team: Team | None = None,
+        process_group: ProcessGroup | None = None,
         send_ahead: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._team, self._send_ahead = team or Team(), send_ahead
+        self._process_group, self._send_ahead = process_group or ProcessGroup(), send_ahead
         self._batches: Any = batches
         self._stateful = hasattr(batches, "state_dict") and hasattr(batches, "load_state_dict")
         self._iterator: Iterator[Any] = iter(())
         self._at_start: dict[str, Any] | None = None
         self.count = _length(batches)
         # Ranks whose lengths are not known to be equal must compare notes at every batch.
-        most, least = self._team.most(self.count or math.inf, -(self.count or 0))
+        most, least = self._process_group.maximum(self.count or math.inf, -(self.count or 0))
         self._in_step = most == -least
-        if self._team.size > 1 and math.isfinite(most) and not self._in_step:
+        if self._process_group.size > 1 and math.isfinite(most) and not self._in_step:
             raise ValueError(f"The ranks have {-least:.0f} to {most:.0f} batches. {_EVEN_OUT}")
         self._peeked: _Peeked | None = None
         self._given = 0  # in this pass
@@ -107,7 +107,7 @@ class Feed:
         with annotate("recloom.data_wait"):
             found = list(itertools.islice(self._iterator, 1))
         seconds = perf_counter() - began
-        if not self._in_step and all(self._team.most(len(found), not found)):
+        if not self._in_step and all(self._process_group.maximum(len(found), not found)):
             raise ValueError(f"Some ranks have run out of batches, and others not. {_EVEN_OUT}")
         return [(self._send_ahead(x) if self._send_ahead else x, seconds) for x in found]
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recloom._compiler import loop
-from recloom.embedding.kernels.cpu.intrinsics import pointer
+from recloom._native.compiler import loop
+from recloom._native.intrinsics import pointer
 
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:

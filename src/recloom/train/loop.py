@@ -34,9 +34,11 @@ class Loop:
         steps: int | None,
     ) -> None:
         self.setup, self.state = setup, LoopState()
-        team = setup.team
-        self.train = Feed(train, team, setup.send_ahead if team.size > 1 else None)
-        self.valid = None if valid is None else Feed(valid, team)
+        process_group = setup.process_group
+        self.train = Feed(
+            train, process_group, setup.send_ahead if process_group.size > 1 else None
+        )
+        self.valid = None if valid is None else Feed(valid, process_group)
         # Layers that the user has frozen, such as a pretrained batch norm, stay in eval mode.
         self._frozen = [
             module
@@ -73,14 +75,14 @@ class Loop:
 
     def _call(self, event: str) -> None:
         hooks = self.setup.hooks
-        if self.setup.team.size > 1 and event != "on_backward":
+        if self.setup.process_group.size > 1 and event != "on_backward":
             # The ranks must agree on a stop or a signal before one of them saves.
             early = [hook for hook in hooks if hook.order < Checkpoint.order]
             for hook in early:
                 getattr(hook, event)(self.run)
             hooks = hooks[len(early) :]
             traps = (hook._trap.received for hook in hooks if isinstance(hook, Checkpoint))
-            ranks.agree(self.state, next(traps, None), self.setup.team)
+            ranks.agree(self.state, next(traps, None), self.setup.process_group)
         for hook in hooks:
             getattr(hook, event)(self.run)
 
@@ -127,7 +129,7 @@ class Loop:
         expected = rows = 0
         for number, fetched in enumerate(group, 1):
             with torch.enable_grad():
-                result, loss = ranks.pooled(setup.forward(fetched[0]), setup.team)
+                result, loss = ranks.pooled(setup.forward(fetched[0]), setup.process_group)
                 if len(group) == 1:
                     _backward(loss)
                 elif result.rows:
@@ -172,7 +174,7 @@ class Loop:
         with random_state.preserved(), contextlib.closing(iter(valid)) as batches:
             self._call("on_phase_start")
             for fetched in batches:
-                result, _ = ranks.pooled(self.run.forward(fetched[0]), setup.team)
+                result, _ = ranks.pooled(self.run.forward(fetched[0]), setup.process_group)
                 self._record(result, fetched, loss, setup.metrics)
                 state.valid_batches += 1
                 self._call("on_step")
@@ -185,7 +187,7 @@ class Loop:
     def _results(self, loss: Mean, metrics: Metrics | None) -> dict[str, float]:
         computed = {} if metrics is None else metrics.compute()
         own = {"loss": loss.value(), **{name: float(value) for name, value in computed.items()}}
-        return ranks.same_results(own, self.setup.team)
+        return ranks.same_results(own, self.setup.process_group)
 
     def _record(
         self, result: StepResult, fetched: Fetched, mean: Mean, metrics: Metrics | None

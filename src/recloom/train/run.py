@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from recloom._files import remove_partials
+from recloom._distributed.group import ProcessGroup
+from recloom._io.files import remove_partials
 from recloom.train import snapshot
 from recloom.train.feed import Feed
 from recloom.train.setup import Setup
@@ -43,11 +44,16 @@ class Run:
     @property
     def rank(self) -> int:
         """This process, from 0, if the model is sharded."""
-        return self._setup.team.rank
+        return self._setup.process_group.rank
 
     @property
     def ranks(self) -> int:
-        return self._setup.team.size
+        return self._setup.process_group.size
+
+    @property
+    def process_group(self) -> ProcessGroup:
+        """For Recloom's own hooks, which combine the ranks' results."""
+        return self._setup.process_group
 
     @property
     def phase(self) -> Phase:
@@ -164,7 +170,7 @@ class Run:
         with torch.no_grad():
             return self._setup.forward(batch)
 
-    def _claim(self, path: Path, *, early: bool = False) -> None:
+    def claim(self, path: Path, *, early: bool = False) -> None:
         """Prepare a built-in hook's file, which is `early` if it can precede every checkpoint."""
         if self.rank:
             return

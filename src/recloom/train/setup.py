@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from recloom.embedding.base import Operator
+from recloom._distributed.group import ProcessGroup
+from recloom.embedding.operator.base import Operator
 from recloom.profiler import annotate
 from recloom.sharding import ShardedModel
-from recloom.sharding.team import Team
 from recloom.train.hook import Hook
 from recloom.train.schedules import Schedule
 from recloom.train.state import StepResult
@@ -36,7 +36,7 @@ class Setup:
 
     outer: nn.Module  # what the step function gets
     model: nn.Module  # the same or, if that is a ShardedModel, the module in it
-    team: Team
+    process_group: ProcessGroup
     step: StepFunction
     optimizers: Sequence[torch.optim.Optimizer]
     hooks: Sequence[Hook]

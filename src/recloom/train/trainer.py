@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from recloom._distributed.group import ProcessGroup
 from recloom.errors import UserError
 from recloom.sharding import ShardedModel
 from recloom.sharding.operator import ShardedEmbedding
-from recloom.sharding.team import Team
 from recloom.train import snapshot
 from recloom.train.arguments import count, positive
 from recloom.train.hook import Hook
@@ -82,11 +82,13 @@ class Trainer:
             raise ValueError(f"autocast must be torch.bfloat16 or None, got {autocast!r}.")
         if metrics is not None and metrics is train_metrics:
             raise ValueError("metrics and train_metrics must be two objects; make another.")
-        module, team = model, Team()
+        module, process_group = model, ProcessGroup()
         if isinstance(model, ShardedModel):
-            module, team = model.module, model._team
-            hooks = [hook for hook in hooks if hook.every_rank or not team.rank]
-            device = device or (team.device if team.device.type != "cpu" else None)
+            module, process_group = model.module, model._process_group
+            hooks = [hook for hook in hooks if hook.every_rank or not process_group.rank]
+            device = device or (
+                process_group.device if process_group.device.type != "cpu" else None
+            )
         elif any(isinstance(child, ShardedEmbedding) for child in model.modules()):
             raise ValueError(
                 "The model's tables are sharded. Pass what shard() has returned, as it is. To "
@@ -95,7 +97,7 @@ class Trainer:
         self._setup = Setup(
             model,
             module,
-            team,
+            process_group,
             step,
             every,
             sorted(hooks, key=lambda hook: hook.order),
@@ -140,7 +142,7 @@ class Trainer:
         loop.state.may_resume = resume
         try:
             for checkpoint in self._checkpoints:
-                _resume(loop, checkpoint._open(resume, self._setup.team), epochs, steps)
+                _resume(loop, checkpoint._open(resume, self._setup.process_group), epochs, steps)
             loop.go()
         except BaseException as error:
             loop.state.exception = error

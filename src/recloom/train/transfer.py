@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from recloom._batches import mapped
+from recloom._torch.batches import mapped
 from recloom.profiler import annotate
 
 

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 import torch
 
-from recloom.embedding.inputs import MAX_IDS
-from recloom.embedding.table import MAX_ROWS
+from recloom.embedding.operator.inputs import MAX_IDS
+from recloom.embedding.store.table import MAX_ROWS
 from recloom.errors import UserError
 from recloom.workload import histograms, memory
 from recloom.workload.fields import DataConfig

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from recloom.embedding.base import Operator
 from recloom.embedding.kernels.interface import Lookups
+from recloom.embedding.operator.base import Operator
 from recloom.profiler import annotate
 from recloom.workload.describing import describe
 from recloom.workload.tally import Tally

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from pydantic import ValidationError, model_validator
 
-from recloom._files import write_text
+from recloom._io.files import write_text
 from recloom.embedding import BatchedEmbedding, Table
 from recloom.errors import UserError
 from recloom.workload import completion, consistency, files, generation, memory, zipf

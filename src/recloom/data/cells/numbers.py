@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recloom._compiler import loop
+from recloom._native.compiler import loop
 from recloom.data.buffers import Bytes, Integers, buffers_of
 from recloom.data.cells.text import (
     MINUS_SIGN,

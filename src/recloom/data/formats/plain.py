@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recloom._compiler import loop
+from recloom._native.compiler import loop
 from recloom.data.buffers import Bytes, Integers, load_word, store_word
 
 _LINE_FEED = 10

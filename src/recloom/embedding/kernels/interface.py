@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from recloom.embedding.faults import Ledger
+from recloom.embedding.kernels.faults import Ledger
+from recloom.embedding.kernels.layout import Features, Layout, Records
 from recloom.embedding.kernels.rules import Rule, Setting
-from recloom.embedding.layout import Features, Layout, Records
 
 # Stands in `Lookups.rows` for a bad id. Read as unsigned, it is past the end of every table.
 SKIPPED = -1

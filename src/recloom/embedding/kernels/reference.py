@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from recloom.embedding.faults import Ledger
 from recloom.embedding.kernels import rounding
+from recloom.embedding.kernels.faults import Ledger
 from recloom.embedding.kernels.interface import (
     QUANTIZED_HEADER_BYTES,
     SKIPPED,
@@ -18,8 +18,8 @@ from recloom.embedding.kernels.interface import (
     Targets,
     id_ranges,
 )
+from recloom.embedding.kernels.layout import Layout
 from recloom.embedding.kernels.rules import Rule, Setting
-from recloom.embedding.layout import Layout
 
 
 class _Feature(NamedTuple):

@@ -11,18 +11,18 @@ import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from recloom._uncompiled import uncompiled
-from recloom.embedding import storage
-from recloom.embedding.base import TableModule
-from recloom.embedding.batched import BatchedEmbedding
+from recloom._torch.uncompiled import uncompiled
 from recloom.embedding.kernels import select
 from recloom.embedding.kernels.interface import Tables
 from recloom.embedding.kernels.rules import Operand, Rule, Setting
+from recloom.embedding.operator.base import TableModule
+from recloom.embedding.operator.batched import BatchedEmbedding
 from recloom.embedding.optim.cohort import Cohort
 from recloom.embedding.optim.groups import Group, find_tables, make_groups
 from recloom.embedding.optim.norms import NormMeter
 from recloom.embedding.optim.settings import check_settings
-from recloom.embedding.table import Table
+from recloom.embedding.store import storage
+from recloom.embedding.store.table import Table
 from recloom.profiler import annotate
 
 # PyTorch adds "differentiable" to the defaults of an optimizer that is copied.

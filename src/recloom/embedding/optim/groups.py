@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from recloom.embedding.batched import BatchedEmbedding, operators_in
+from recloom.embedding.operator.batched import BatchedEmbedding, operators_in
 from recloom.errors import suggest
 
 Group = dict[str, Any]

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import torch
 
-from recloom.embedding import storage
-from recloom.embedding.batched import BatchedEmbedding
 from recloom.embedding.kernels import select
 from recloom.embedding.kernels.interface import Gradient, Targets
 from recloom.embedding.kernels.rules import Operand, row_sum
+from recloom.embedding.operator.batched import BatchedEmbedding
+from recloom.embedding.store import storage
 
 
 def _note_square(w: Operand, g: Operand, state: SimpleNamespace, s: SimpleNamespace) -> Operand:

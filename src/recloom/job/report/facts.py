@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recloom._files import write_text
+from recloom._io.files import write_text
 from recloom.data.preparation import Prepared
 from recloom.data.vocabulary import Vocabulary
 from recloom.job.config import Config
@@ -49,7 +49,7 @@ class BestCurves(TracksBest):
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        run._claim(self._path)
+        run.claim(self._path)
 
     def on_phase_start(self, run: Run) -> None:
         self._bins = {}
@@ -68,7 +68,7 @@ class BestCurves(TracksBest):
 
     def _on_best(self, run: Run) -> None:
         for bins in self._bins.values():
-            run._setup.team.add_up(torch.from_numpy(bins))
+            run.process_group.add_up(torch.from_numpy(bins))
         if run.rank:
             return
         best = {

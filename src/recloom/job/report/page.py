@@ -9,8 +9,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from recloom._files import write_text
-from recloom._units import bytes_text
+from recloom._io.files import write_text
+from recloom._io.units import bytes_text
 from recloom.errors import UserError
 from recloom.job import run_files
 from recloom.job.config import MODEL_TITLES

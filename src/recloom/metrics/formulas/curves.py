@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from recloom._compiler import loop
+from recloom._native.compiler import loop
 from recloom.metrics.definitions import Array, Curve, Value
 
 _GRID = 999  # TorchRec tries 1,000 even thresholds from 0 to 1

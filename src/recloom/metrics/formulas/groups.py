@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recloom._compiler import loop
+from recloom._native.compiler import loop
 from recloom.metrics.definitions import Array, Rows
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from recloom import _compiler
+from recloom._native import compiler
 from recloom.metrics.batch import INPUTS
 from recloom.metrics.kernels import reference, routine
 from recloom.metrics.kernels.expressions import trace
@@ -97,4 +97,4 @@ def _compiled(step: Pass, dtypes: routine.Dtypes) -> tuple[Callable[[int, int], 
     checks_segments = step.first and step.segments > 0
     rest = dataclasses.replace(step, terms=others, first=checks_segments)
     needed = others or step.segmented or checks_segments
-    return _ROUTINE(_compiler.routine_address(source)), rest if needed else None
+    return _ROUTINE(compiler.routine_address(source)), rest if needed else None

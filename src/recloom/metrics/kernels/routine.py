@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from recloom import _compiler
+from recloom._native import compiler
 from recloom.metrics.batch import WEIGHTS
 from recloom.metrics.formulas.sums import missing
 from recloom.metrics.kernels.expressions import BIT, DOUBLE, LONG, Vectors, trace
@@ -43,7 +43,7 @@ class _Routine:
         b = self._builder = ir.IRBuilder(function.append_basic_block())
         jobs, count = function.args
         faults = self._variable(LONG(0))
-        width = 8 if _compiler.has_wide_registers() else 4
+        width = 8 if compiler.has_wide_registers() else 4
         with self._range(LONG(0), count, 1) as job:
             first = b.mul(job, LONG(JOB_FIELDS))
             rows, *addresses = (

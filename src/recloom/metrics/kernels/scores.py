@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from recloom._compiler import loop
+from recloom._native.compiler import loop
 from recloom.metrics.definitions import Array, Curve
 
 Piece = tuple[Array, Array, Array]  # some rows' p, y and w

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from recloom._torch import tensor_file
 from recloom.profiler import annotate
 from recloom.train.hooks.best import Best, Mode, TracksBest
 from recloom.train.run import Run
-from recloom.train.storage import tensor_file
 from recloom.train.storage.weights import save_weights
 
 
@@ -28,14 +28,14 @@ class BestWeights(TracksBest):
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        run._claim(self._path)
+        run.claim(self._path)
         for name, value in run.model.state_dict().items():
             if not isinstance(value, torch.Tensor):
                 raise TypeError(
                     f"BestWeights saves only tensors, and the model's {name!r} is not one. Have "
                     "get_extra_state return a tensor."
                 )
-        if self.state.epoch and not run._setup.team.on_first(self._is_whole):
+        if self.state.epoch and not run.process_group.on_first(self._is_whole):
             self.state = Best()
 
     def _is_whole(self) -> bool:

@@ -5,9 +5,9 @@ from pathlib import Path
 from signal import Signals
 from typing import Any
 
+from recloom._distributed.group import ProcessGroup
 from recloom.errors import UserError
 from recloom.profiler import annotate
-from recloom.sharding.team import Team
 from recloom.train.arguments import count
 from recloom.train.hook import Hook
 from recloom.train.run import Run
@@ -40,13 +40,13 @@ class Checkpoint(Hook):
         self._paused = False  # and saved; a resume must not see what happens after that
         self._interruption: Interrupted | None = None
 
-    def _open(self, resume: bool, team: Team) -> dict[str, Any] | None:
+    def _open(self, resume: bool, process_group: ProcessGroup) -> dict[str, Any] | None:
         """The trainer calls this before any hook's `on_start`."""
         self._trap, self._paused, self._interruption = SignalTrap(), False, None
-        self._folder = CheckpointFolder(self._path, self._keep, team)
+        self._folder = CheckpointFolder(self._path, self._keep, process_group)
         if resume:
             return self._folder.newest()
-        team.on_first(self._require_empty)
+        process_group.on_first(self._require_empty)
         return None
 
     def _require_empty(self) -> None:

@@ -29,7 +29,7 @@ class History(Records):
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        run._claim(self._path, early=True)
+        run.claim(self._path, early=True)
         with self._path.open("ab+") as file:
             file.seek(0)
             kept = file.read(self.state.size) if run.resumed else b""

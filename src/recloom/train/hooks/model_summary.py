@@ -4,7 +4,7 @@ import sys
 
 from torch import nn
 
-from recloom.embedding.batched import tables_in
+from recloom.embedding.operator.batched import tables_in
 from recloom.train import random_state
 from recloom.train.hook import Hook
 from recloom.train.run import Run

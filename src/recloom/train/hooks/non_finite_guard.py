@@ -61,7 +61,7 @@ class NonFiniteGuard(Hook):
             if run.ranks > 1:
                 error.add_note("If a rank's batch is empty, its step must return rows=0.")
             raise error
-        elif run._setup.team.most(not all_finite(found))[0]:
+        elif run.process_group.maximum(not all_finite(found))[0]:
             raise _error(f"The gradient of {_culprit(run)} is not finite", _place(run))
         elif not loss.is_cpu:  # the wait is over already, and a bad id should stop this step too
             for operator in gradients.operators(run.optimizers):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from recloom.sharding.team import Team
+from recloom._distributed.group import ProcessGroup
 from recloom.train import arguments
 from recloom.train.feed import Feed
 from recloom.train.hook import Hook
@@ -59,7 +59,7 @@ class PreciseBatchNorm(Hook):
             for batch, _ in itertools.islice(batches, self._count):
                 run.forward(batch)
         for layer, own in moments.items():
-            own.pool(layer.num_features, run._setup.team)
+            own.pool(layer.num_features, run.process_group)
         if not any(own.count for own in moments.values()):
             raise ValueError("PreciseBatchNorm got no batches. Give it a list or a DataLoader.")
         for layer, own in moments.items():
@@ -97,14 +97,16 @@ class _Moments:
         self.squares = self.squares + squares + gap * gap * self.count * share
         self.mean, self.count = self.mean + gap * share, self.count + count
 
-    def pool(self, channels: int, team: Team) -> None:
+    def pool(self, channels: int, process_group: ProcessGroup) -> None:
         """Become those of all ranks' rows."""
-        if team.size == 1:
+        if process_group.size == 1:
             return
-        every = torch.zeros(team.size, 3, channels, dtype=torch.float64, device="cpu")
-        for row, value in zip(every[team.rank], (self.count, self.mean, self.squares), strict=True):
+        every = torch.zeros(process_group.size, 3, channels, dtype=torch.float64, device="cpu")
+        for row, value in zip(
+            every[process_group.rank], (self.count, self.mean, self.squares), strict=True
+        ):
             row.copy_(torch.as_tensor(value, dtype=torch.float64))
         self.count, self.mean, self.squares = 0, 0.0, 0.0
-        for counts, mean, squares in team.add_up(every):
+        for counts, mean, squares in process_group.add_up(every):
             if counts[0]:
                 self._merge(int(counts[0]), mean, squares)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from recloom._files import atomic
+from recloom._io.files import atomic
 from recloom.train.hooks.best import Mode, TracksBest
 from recloom.train.run import Run
 
@@ -38,7 +38,7 @@ class Predictions(TracksBest):
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        run._claim(self._path)
+        run.claim(self._path)
 
     def on_step(self, run: Run) -> None:
         if run.phase != "valid" or run.last_batch is None:
@@ -56,7 +56,7 @@ class Predictions(TracksBest):
             {k: x.numpy(force=True) if torch.is_tensor(x) else x for k, x in columns.items()}
         )
         if run.ranks > 1:
-            parts = run._setup.team.gather(_packed(batch))
+            parts = run.process_group.gather(_packed(batch))
             if run.rank:
                 return
             tables = [pa.ipc.open_stream(part).read_all() for part in parts]

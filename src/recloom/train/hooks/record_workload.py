@@ -60,7 +60,7 @@ class RecordWorkload(Hook):
 
         saved, self._saved, self._recorder = self._saved, None, None
         try:
-            run._claim(self._path, early=True)
+            run.claim(self._path, early=True)
             module = run.model if self._module is None else self._module
             recorder = WorkloadRecorder(module, **self._timing)
             if saved is not None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from recloom.embedding.batched import tables_in
+from recloom.embedding.operator.batched import tables_in
 from recloom.train.arguments import count
 from recloom.train.hook import Hook
 from recloom.train.run import Run

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from recloom._files import claim, remove_partials
+from recloom._distributed.group import ProcessGroup
+from recloom._io.files import claim, remove_partials
+from recloom._torch import tensor_file
+from recloom._torch.tensor_file import DamagedFileError
 from recloom.errors import UserError
-from recloom.sharding.team import Team
-from recloom.train.storage import tensor_file, tree
-from recloom.train.storage.tensor_file import DamagedFileError
+from recloom.train.storage import tree
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -33,10 +34,10 @@ def checkpoints_in(folder: Path) -> list[Path]:
 class CheckpointFolder:
     """It is locked from construction until `close`, or until the first rank's process dies."""
 
-    def __init__(self, path: Path, keep: int, team: Team) -> None:
-        self._path, self._keep, self._team = path, keep, team
+    def __init__(self, path: Path, keep: int, process_group: ProcessGroup) -> None:
+        self._path, self._keep, self._process_group = path, keep, process_group
         self._lock: BaseFileLock | None = None
-        team.on_first(self._claim)
+        process_group.on_first(self._claim)
 
     def _claim(self) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
@@ -54,10 +55,12 @@ class CheckpointFolder:
     def save_parts(self, step: int, common: Mapping[str, Any], own: Mapping[str, Any]) -> None:
         """All ranks write their parts at once. The file that names them comes last."""
         # One step may be saved twice, and its first parts must last until the second are whole.
-        mark = self._team.on_first(lambda: secrets.token_hex(4))
-        names = [f"part-{step:08}-{mark}-{rank}.safetensors" for rank in range(self._team.size)]
-        self._team.together(lambda: self._write_part(names[self._team.rank], own))
-        self._team.on_first(lambda: self._commit(step, {**common, "parts": names}, names))
+        mark = self._process_group.on_first(lambda: secrets.token_hex(4))
+        names = [
+            f"part-{step:08}-{mark}-{rank}.safetensors" for rank in range(self._process_group.size)
+        ]
+        self._process_group.together(lambda: self._write_part(names[self._process_group.rank], own))
+        self._process_group.on_first(lambda: self._commit(step, {**common, "parts": names}, names))
 
     def _write_part(self, name: str, state: Mapping[str, Any]) -> None:
         if not self._path.is_dir():
@@ -79,7 +82,7 @@ class CheckpointFolder:
 
     def newest(self) -> dict[str, Any] | None:
         """The newest whole checkpoint. Damaged ones after it are set aside, with a warning."""
-        name = self._team.on_first(self._newest_whole)
+        name = self._process_group.on_first(self._newest_whole)
         return None if name is None else _load(self._path / name, check=False)
 
     def _newest_whole(self) -> str | None:

@@ -7,24 +7,19 @@ import torch
 from torch import nn
 
 from recloom.embedding import SparseOptimizer
-from recloom.embedding.base import TableModule
-from recloom.embedding.region import Region
+from recloom.embedding.internals import table_modules
+from recloom.embedding.operator.base import TableModule
+from recloom.embedding.store.region import Region
 from recloom.train.gradients import Optimizers
 
 Tree = dict[str, Any]
 _RANKS_OWN = ("hooks", "batches", "train_metrics")
 
 
-def tables_of(model: nn.Module) -> dict[str, TableModule]:
-    """By their `state_dict` keys."""
-    modules = model.named_modules(remove_duplicate=False)
-    return {f"{name}.weight": each for name, each in modules if isinstance(each, TableModule)}
-
-
 def whole_weights(model: nn.Module) -> Tree:
     """The `state_dict`, in which a shard is replaced by a meta tensor of its whole table."""
     weights = dict(model.state_dict())
-    for key, module in tables_of(model).items():
+    for key, module in table_modules(model).items():
         if module.is_shard:
             weights[key] = _stand_in((module.whole.rows, module.whole.dim), module.weight.dtype)
     return weights
@@ -51,7 +46,7 @@ def region_from_lists(lists: Sequence[Sequence[int]]) -> Region:
 
 def split(snapshot: Tree, model: nn.Module, optimizers: Optimizers) -> tuple[Tree, Tree]:
     """What is the same on all ranks, and this rank's part."""
-    tables = tables_of(model)
+    tables = table_modules(model)
     held = {key: m.region for key, m in tables.items() if m.weight.numel() and not m.is_copy}
     common, part = _split(snapshot, tables, held, optimizers)
     common["tables"] = {
@@ -100,7 +95,7 @@ def join(saved: Tree, model: nn.Module, optimizers: Optimizers, rank: int) -> Tr
     The tables and their state are filled in place, and stand in the result for themselves, so that
     nothing is held twice.
     """
-    tables = tables_of(model)
+    tables = table_modules(model)
     if (parts := saved.get("parts")) is None:
         wholes = {key: Region.whole(module.whole) for key, module in tables.items()}
         saved, part = _split(saved, tables, wholes, optimizers)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from recloom.embedding import BatchedEmbedding, quantize
-from recloom.embedding.base import Operator
+from recloom.embedding.operator.base import Operator
 from recloom.workload.generation import Batch
 from recloom.workload.replaying.settings import OPTIMIZERS, Model
 from recloom.workload.workload import Workload

@@ -5,12 +5,13 @@ from collections.abc import Callable
 
 import torch
 
-from recloom.embedding.faults import Ledger
-from recloom.embedding.kernels.cpu import lookup_drivers, lookup_routines, outputs, threads
+from recloom._torch import memory
+from recloom.embedding.kernels.cpu import lookup_drivers, lookup_routines, threads
 from recloom.embedding.kernels.cpu.records import LOOKAHEAD, Call, Check
 from recloom.embedding.kernels.cpu.update_launch import update
+from recloom.embedding.kernels.faults import Ledger
 from recloom.embedding.kernels.interface import Gradient, Lookups, Tables
-from recloom.embedding.layout import Layout
+from recloom.embedding.kernels.layout import Layout
 
 __all__ = ["check", "forward", "update", "weights_gradient"]
 
@@ -95,7 +96,7 @@ def _walk(
 
 
 def forward(lookups: Lookups, tables: Tables) -> torch.Tensor:
-    output = outputs.empty(lookups.layout.shape)
+    output = memory.empty(lookups.layout.shape)
     _walk(lookup_routines.forward, lookups, tables, None, output)
     return output
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numba
 
-from recloom.embedding import layout
+from recloom._native import intrinsics
+from recloom.embedding.kernels import layout, rules
 
 
 def driver(function: Callable[[Any], None]) -> Callable[[], Any]:
@@ -31,6 +32,7 @@ def driver(function: Callable[[Any], None]) -> Callable[[], Any]:
 @functools.cache
 def _source_digest() -> str:
     digest = hashlib.sha256()
-    for path in [Path(layout.__file__), *sorted(Path(__file__).parent.glob("*.py"))]:
+    others = [Path(module.__file__ or "") for module in (intrinsics, layout, rules)]
+    for path in [*others, *sorted(Path(__file__).parent.glob("*.py"))]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:12]

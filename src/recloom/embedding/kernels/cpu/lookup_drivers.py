@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from recloom._native.intrinsics import call, fetch_add, helper, pointer, record
 from recloom.embedding.kernels.cpu.drivers import driver
-from recloom.embedding.kernels.cpu.intrinsics import call, fetch_add, helper, pointer, record
 from recloom.embedding.kernels.cpu.records import CALL, CHECK
 from recloom.embedding.kernels.cpu.scheduling import claim
 from recloom.embedding.kernels.interface import SKIPPED
-from recloom.embedding.layout import FEATURE
+from recloom.embedding.kernels.layout import FEATURE
 
 
 @helper

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
-from recloom import _compiler
-from recloom.embedding.kernels.cpu.ir import F32, I64, Function, Value, Variable
+from recloom._native import compiler
+from recloom._native.builder import F32, I64, Function, Value, Variable
 from recloom.embedding.kernels.cpu.records import WALK, WALK_FIELDS
 from recloom.embedding.kernels.cpu.rows import Piece, Rows, prefetch_distance, sum_pieces, tiles
 from recloom.embedding.kernels.interface import SKIPPED, Format
-from recloom.embedding.layout import FEATURE
-from recloom.embedding.table import Pooling
+from recloom.embedding.kernels.layout import FEATURE
+from recloom.embedding.store.table import Pooling
 
 
 class _Walk(Function):
@@ -103,7 +103,7 @@ def forward(dim: int, pooling: Pooling, format: Format, weighted: bool) -> int:
                 if not isinstance(format, torch.dtype):
                     total.add(biases.get())
                 piece.store(walk.in_output(walk.target, output), total.get() * factor)
-    return _compiler.routine_address(walk.finish())
+    return compiler.routine_address(walk.finish())
 
 
 @functools.cache
@@ -117,7 +117,7 @@ def copy_gradient(dim: int, pooling: Pooling) -> int:
             for piece in tile:
                 gradient = piece.load(walk.in_output(walk.source, output))
                 piece.store(walk.table + output * (4 * dim), gradient * factor)
-    return _compiler.routine_address(walk.finish())
+    return compiler.routine_address(walk.finish())
 
 
 @functools.cache
@@ -135,4 +135,4 @@ def weights_gradient(dim: int, pooling: Pooling, format: Format, weighted: bool)
                 walk.prefetch(rows, position, tile)
                 total.add(sum_pieces([rows.load(address, p) * p.load(gradient) for p in tile]))
             (walk.target + position * 4).store(total.get() * factor)
-    return _compiler.routine_address(walk.finish())
+    return compiler.routine_address(walk.finish())

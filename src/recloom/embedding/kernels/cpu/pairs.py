@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from recloom import _compiler
+from recloom._native import compiler
+from recloom._native.builder import F32, I64, Function, Value, Variable
+from recloom._native.intrinsics import call, fetch_add, record
 from recloom.embedding.kernels.cpu import threads
 from recloom.embedding.kernels.cpu.drivers import driver
-from recloom.embedding.kernels.cpu.intrinsics import call, fetch_add, record
-from recloom.embedding.kernels.cpu.ir import F32, I64, Function, Value, Variable
 from recloom.embedding.kernels.cpu.rows import sum_pieces, tiles
-from recloom.embedding.layout import record_type
+from recloom.embedding.kernels.layout import record_type
 
 # `joined` is the output or its gradient. A sample's vectors are its `first`, then its `others`.
 _JOB = record_type(
@@ -94,7 +94,7 @@ class _Routine(Function):
 @functools.cache
 def _routine(dim: int, backward: bool) -> int:
     routine = _Routine(dim)
-    return _compiler.routine_address(routine.backward() if backward else routine.forward())
+    return compiler.routine_address(routine.backward() if backward else routine.forward())
 
 
 def run(

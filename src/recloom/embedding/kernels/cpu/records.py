@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from recloom.embedding.kernels.layout import record_type
 from recloom.embedding.kernels.rules import MOST_STATES
-from recloom.embedding.layout import record_type
 
 # `Lookups.rows` has this many readable entries past its end, so that prefetching needs no check.
 LOOKAHEAD = 256

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from recloom import _compiler
+from recloom._native import compiler
+from recloom._native.builder import F16, F32, I8, I16, I32, I64, Function, Value, vector
 from recloom.embedding.kernels import rounding
-from recloom.embedding.kernels.cpu.ir import F16, F32, I8, I16, I32, I64, Function, Value, vector
 from recloom.embedding.kernels.cpu.records import LOOKAHEAD
 from recloom.embedding.kernels.interface import QUANTIZED_HEADER_BYTES, Format, quantized_row_bytes
 
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 def tile_width() -> int:
     """How many columns to hold in registers at once."""
-    return 256 if _compiler.has_wide_registers() else 64
+    return 256 if compiler.has_wide_registers() else 64
 
 
 def tiles(function: Function, dim: int) -> Iterator[list[Piece]]:
@@ -66,7 +66,7 @@ class Rows:
     """Reads and writes the rows of one table."""
 
     def __init__(self, base: Value, format: Format, dim: int) -> None:
-        if format in (torch.float16, 8, 4) and not _compiler.converts_float16():
+        if format in (torch.float16, 8, 4) and not compiler.converts_float16():
             raise RuntimeError(
                 "Float16 and quantized tables need a processor with F16C. "
                 "Use bfloat16 tables, or pass kernels='reference'."

@@ -7,7 +7,7 @@ the core that looked them up, so stretches are faster than taking turns.
 
 from typing import Any
 
-from recloom.embedding.kernels.cpu.intrinsics import fetch_add, helper, record
+from recloom._native.intrinsics import fetch_add, helper, record
 from recloom.embedding.kernels.cpu.records import STRETCH
 
 

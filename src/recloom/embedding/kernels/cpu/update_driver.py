@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from recloom._native.intrinsics import call, fetch_add, helper, pointer, record
 from recloom.embedding.kernels.cpu.drivers import driver
-from recloom.embedding.kernels.cpu.intrinsics import call, fetch_add, helper, pointer, record
 from recloom.embedding.kernels.cpu.records import (
     GRADIENT,
     KEY_COST,
@@ -23,7 +23,7 @@ from recloom.embedding.kernels.cpu.records import (
     UPDATE_TASK,
 )
 from recloom.embedding.kernels.cpu.scheduling import claim
-from recloom.embedding.layout import FEATURE
+from recloom.embedding.kernels.layout import FEATURE
 
 
 @driver

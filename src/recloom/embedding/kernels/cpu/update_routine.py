@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from recloom import _compiler
+from recloom._native import compiler
+from recloom._native.builder import F32, I32, I64, Function, Value, Variable
 from recloom.embedding.kernels import rounding
-from recloom.embedding.kernels.cpu.ir import F32, I32, I64, Function, Value, Variable
 from recloom.embedding.kernels.cpu.records import ROW_SHIFT, SCRATCH, TABLE, UPDATE
 from recloom.embedding.kernels.cpu.rows import (
     Piece,
@@ -169,6 +169,6 @@ class _Update(Function):
 def update(
     recipe: Recipe, weighted: bool, dim: int, dtype: torch.dtype, states: States, stochastic: bool
 ) -> int:
-    return _compiler.routine_address(
+    return compiler.routine_address(
         _Update(recipe, weighted, dim, dtype, states, stochastic).build()
     )

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from recloom.embedding.faults import Ledger
+from recloom.embedding.kernels.faults import Ledger
 from recloom.embedding.kernels.gpu import checks, launching, lookups, records
 from recloom.embedding.kernels.gpu.launching import features_on, launch, programs
 from recloom.embedding.kernels.gpu.update_launch import update
 from recloom.embedding.kernels.interface import Deferred, Gradient, Lookups, Tables
-from recloom.embedding.layout import Layout
+from recloom.embedding.kernels.layout import Layout
 
 __all__ = ["check", "forward", "update", "weights_gradient"]
 

@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from recloom.embedding.kernels.gpu import records
 from recloom.embedding.kernels.interface import Format
-from recloom.embedding.layout import Features, Layout
-from recloom.embedding.table import Table
+from recloom.embedding.kernels.layout import Features, Layout
+from recloom.embedding.store.table import Table
 
 T = TypeVar("T")
 

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
-from recloom.embedding import faults
-from recloom.embedding.layout import FEATURE
+from recloom.embedding.kernels import faults
+from recloom.embedding.kernels.layout import FEATURE
 
 
 def _columns(fields: tuple[str, ...] | None, wanted: str) -> list[tl.constexpr]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from recloom.sharding.errors import RankError
+from recloom._distributed.errors import RankError
 
 MOST_RANKS = 64  # each rank holds four descriptors for every other
 

@@ -9,15 +9,15 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from recloom.embedding import storage
-from recloom.embedding.autograd import ANCHOR, Call, Lookup
-from recloom.embedding.base import BadIds, Operator
 from recloom.embedding.kernels import KernelChoice
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
-from recloom.embedding.layout import Features
-from recloom.embedding.pending import PendingGradients
-from recloom.embedding.table import TABLE_DTYPES, Table
-from recloom.embedding.torch_modules import TorchEmbedding, copy_weights, tables_like
+from recloom.embedding.kernels.layout import Features
+from recloom.embedding.operator.autograd import ANCHOR, Call, Lookup
+from recloom.embedding.operator.base import BadIds, Operator
+from recloom.embedding.operator.pending import PendingGradients
+from recloom.embedding.operator.torch_modules import TorchEmbedding, copy_weights, tables_like
+from recloom.embedding.store import storage
+from recloom.embedding.store.table import TABLE_DTYPES, Table
 
 
 class BatchedEmbedding(Operator):

@@ -3,7 +3,7 @@
 import torch
 
 
-class Mirror:
+class HostBuffer:
     """Some int64s on a device, and a copy on the host that follows when the device gets there.
 
     The first number is the alarm: 0 until there is something to tell.

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from recloom.embedding.kernels.cpu import outputs
-from recloom.sharding import same_host
-from recloom.sharding.errors import RankError
+from recloom._distributed import same_host
+from recloom._distributed.errors import RankError
+from recloom._torch import memory
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ USUAL_TIMEOUT = 300.0
 TOLD = "The other ranks have been told of this error."
 
 
-class Team:
+class ProcessGroup:
     """By default, this process alone, which then makes no collective call.
 
     Every rank must call the same methods in the same order.
@@ -36,16 +36,19 @@ class Team:
         self.shortcut: same_host.SameHost | None = None
 
     @classmethod
-    def of_all_ranks(cls, device: torch.device, timeout: float) -> "Team":
-        team, limit = cls(device), timedelta(seconds=timeout)
-        team.rank, team.size = distributed.get_rank(), distributed.get_world_size()
-        team.timeout = timeout
-        team.messages = distributed.new_group(backend="gloo", timeout=limit)
+    def of_all_ranks(cls, device: torch.device, timeout: float) -> "ProcessGroup":
+        process_group, limit = cls(device), timedelta(seconds=timeout)
+        process_group.rank, process_group.size = (
+            distributed.get_rank(),
+            distributed.get_world_size(),
+        )
+        process_group.timeout = timeout
+        process_group.messages = distributed.new_group(backend="gloo", timeout=limit)
         backend = "nccl" if device.type == "cuda" else "gloo"
-        team.tensors = distributed.new_group(backend=backend, timeout=limit)
-        if device.type == "cpu" and team.size <= same_host.MOST_RANKS:
-            team.shortcut = team._find_shortcut()
-        return team
+        process_group.tensors = distributed.new_group(backend=backend, timeout=limit)
+        if device.type == "cpu" and process_group.size <= same_host.MOST_RANKS:
+            process_group.shortcut = process_group._find_shortcut()
+        return process_group
 
     def _find_shortcut(self) -> same_host.SameHost | None:
         shortcut, address, usable = None, {}, False
@@ -58,7 +61,7 @@ class Team:
             with contextlib.suppress(OSError):  # such as for a rank of another user
                 shortcut.connect(addresses)
                 usable = True
-        if self.most(not usable)[0] or shortcut is None:
+        if self.maximum(not usable)[0] or shortcut is None:
             return None
         shortcut.all_connected()
         return shortcut
@@ -71,7 +74,7 @@ class Team:
     def share(self, rows: int) -> slice:
         return slice(rows * self.rank // self.size, rows * (self.rank + 1) // self.size)
 
-    def most(self, *numbers: float) -> list[float]:
+    def maximum(self, *numbers: float) -> list[float]:
         return [max(each) for each in self._of_each_rank(numbers)]
 
     def total(self, *numbers: float) -> list[float]:
@@ -97,7 +100,7 @@ class Team:
         self, values: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Callable[[], torch.Tensor]:
         """Start sending each rank its stretch of `values`. Call the result for what they send."""
-        result = outputs.like(values, (sum(received),))
+        result = memory.like(values, (sum(received),))
         group = self.messages if values.is_cpu and self.device.type != "cpu" else self.tensors
         work = distributed.all_to_all_single(
             result, values, list(received), list(sent), group, async_op=True
@@ -150,7 +153,7 @@ class Team:
         if self.size == 1:
             return action()
         if self.rank:
-            while self.most(0)[0]:
+            while self.maximum(0)[0]:
                 pass
         result = self.together(lambda: None if self.rank else self._beating(action))
         shared: T = json.loads(self.gather(b"" if self.rank else json.dumps(result).encode())[0])
@@ -162,7 +165,7 @@ class Team:
         def beat() -> None:
             try:
                 while not done.wait(min(1, self.timeout / 4)):
-                    self.most(1)
+                    self.maximum(1)
             except RuntimeError:  # a rank is gone, as the main thread's next call will find too
                 return
 
@@ -173,4 +176,4 @@ class Team:
         finally:
             done.set()
             thread.join()
-            self.most(0)
+            self.maximum(0)

@@ -7,12 +7,13 @@ from typing import overload
 import torch
 from torch import nn
 
-from recloom.embedding import storage
-from recloom.embedding.base import Operator
-from recloom.embedding.batched import BatchedEmbedding, operators_in
+from recloom._torch import memory
 from recloom.embedding.kernels import reference
 from recloom.embedding.kernels.interface import Kernels, Lookups, Tables, quantized_row_bytes
-from recloom.embedding.table import Table
+from recloom.embedding.operator.base import Operator
+from recloom.embedding.operator.batched import BatchedEmbedding, operators_in
+from recloom.embedding.store import storage
+from recloom.embedding.store.table import Table
 
 
 class QuantizedEmbedding(Operator):
@@ -73,7 +74,7 @@ def quantize(module: nn.Module, bits: int = 8) -> nn.Module:
 
 def _encode(table: Table, weight: torch.Tensor, bits: int) -> torch.Tensor:
     shape = (table.rows, quantized_row_bytes(table.dim, bits))
-    result = storage.zeros(shape, torch.uint8, weight.device)
+    result = memory.zeros(shape, torch.uint8, weight.device)
     top = 2**bits - 1
     blocks = (storage.row_blocks(tensor, table.dim) for tensor in (weight, result))
     for source, target in zip(*blocks, strict=True):

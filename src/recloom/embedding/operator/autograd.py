@@ -4,10 +4,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from recloom._uncompiled import uncompiled
-from recloom.embedding.inputs import plain
+from recloom._torch.uncompiled import uncompiled
 from recloom.embedding.kernels.interface import Gradient, Lookups, Tables
-from recloom.embedding.pending import seal
+from recloom.embedding.operator.inputs import plain
+from recloom.embedding.operator.pending import seal
 from recloom.profiler import annotate
 
 # Stands in the graph for all trainable tables, which get no `.grad`, so that backward reaches

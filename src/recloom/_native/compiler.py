@@ -14,7 +14,7 @@ import llvmlite
 import llvmlite.binding as llvm
 import numba
 
-from recloom._files import atomic
+from recloom._io.files import atomic
 
 _DIGEST_BYTES = 32
 _lock = threading.RLock()

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from recloom.embedding.inputs import check_batch_sizes, check_integer_dtype, check_vector
+from recloom.embedding.operator.inputs import check_batch_sizes, check_integer_dtype, check_vector
 from recloom.errors import suggest
 
 

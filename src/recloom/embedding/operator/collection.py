@@ -7,13 +7,13 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from recloom.embedding.base import BadIds
-from recloom.embedding.batched import BatchedEmbedding
 from recloom.embedding.kernels import KernelChoice
-from recloom.embedding.quantized import QuantizedEmbedding
-from recloom.embedding.sparse_batch import SparseBatch
-from recloom.embedding.table import Table
-from recloom.embedding.torch_modules import TorchEmbedding, copy_weights, tables_like
+from recloom.embedding.operator.base import BadIds
+from recloom.embedding.operator.batched import BatchedEmbedding
+from recloom.embedding.operator.quantized import QuantizedEmbedding
+from recloom.embedding.operator.sparse_batch import SparseBatch
+from recloom.embedding.operator.torch_modules import TorchEmbedding, copy_weights, tables_like
+from recloom.embedding.store.table import Table
 from recloom.errors import suggest
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from recloom.embedding.table import Table
+from recloom.embedding.store.table import Table
 
 
 class Region(NamedTuple):

@@ -1,4 +1,4 @@
-"""Memory for the lookup's output, and for what else is as large and as short-lived.
+"""Memory for large tensors: huge pages for those that last, and a pool for those that do not.
 
 malloc hands large blocks back to the system, and faulting their pages in again can take longer than
 the lookup that fills them. So large outputs come from a few buffers that are used again.
@@ -7,14 +7,36 @@ the lookup that fills them. So large outputs come from a few buffers that are us
 import collections
 import contextlib
 import math
+import mmap
 import weakref
 
 import torch
 
-from recloom.embedding import storage
-
+_HUGE_PAGE = 2 << 20
 _POOLED_FLOATS = 1 << 19
 _free: collections.deque[torch.Tensor] = collections.deque(maxlen=6)
+
+
+def zeros(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None = None
+) -> torch.Tensor:
+    """Zeros on huge pages where the system has them, which halves the cost of a random read."""
+    device = device or torch.get_default_device()
+    count = math.prod(shape)
+    size = count * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    try:
+        mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError(
+            f"Cannot allocate {size:,} bytes for a {list(shape)} tensor. A table that is larger "
+            "than memory needs a path."
+        ) from None
+    with contextlib.suppress(OSError):  # only advice, which a kernel may lack
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    skip = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    return torch.frombuffer(mapping, dtype=dtype, count=count, offset=skip).view(shape).detach()
 
 
 def empty(shape: tuple[int, ...]) -> torch.Tensor:
@@ -43,4 +65,4 @@ def _take(count: int) -> torch.Tensor:
                 return buffer
             _free.appendleft(buffer)
     # With room for the next batch to be a little larger.
-    return storage.zeros((count * 9 // 8,), torch.float32, torch.device("cpu"))
+    return zeros((count * 9 // 8,), torch.float32, torch.device("cpu"))

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
-from recloom.embedding.base import Operator
-from recloom.embedding.table import Table
+from recloom.embedding.operator.base import Operator
+from recloom.embedding.store.table import Table
 
 TorchEmbedding = nn.Embedding | nn.EmbeddingBag
 

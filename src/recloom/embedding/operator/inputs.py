@@ -6,9 +6,9 @@ from numbers import Integral
 
 import torch
 
-from recloom.embedding import faults
+from recloom.embedding.kernels import faults
 from recloom.embedding.kernels.interface import SKIPPED, Kernels, Lookups
-from recloom.embedding.layout import Features, Layout
+from recloom.embedding.kernels.layout import Features, Layout
 
 INTEGER_DTYPES = (torch.int32, torch.int64)
 MAX_IDS = 2**31 - 1

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from recloom._mirror import Mirror
-from recloom.embedding.layout import Features, Layout
+from recloom._torch.host_buffer import HostBuffer
+from recloom.embedding.kernels.layout import Features, Layout
 
 BAD_OFFSETS, BAD_ID = 1, 2
 _MOST_AHEAD = 4096  # updates; CUDA blocks the host long before it has queued so many
@@ -85,7 +85,7 @@ class Ledger:
         self.skips = False  # whether a bad id is only counted
         self.skipped = 0  # of those that the host knows of
         self.hold: torch.Tensor | None = None  # while it is not 0, updates are withheld too
-        self._state: tuple[Mirror, Features] | None = None
+        self._state: tuple[HostBuffer, Features] | None = None
         self.calls = 0
         self._updates: deque[tuple[int, weakref.WeakMethod[Any]]] = deque(maxlen=_MOST_AHEAD)
         self._lock = threading.RLock()
@@ -105,7 +105,7 @@ class Ledger:
         with self._lock:
             if self._state is None or self._state[0].tensor.device != device:
                 self.settle()
-                self._state = Mirror(len(LEDGER), device), features
+                self._state = HostBuffer(len(LEDGER), device), features
             self.calls = self.calls % (2**31 - 1) + 1
             yield self._state[0].tensor, self.calls
             self._state[0].send()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from recloom._files import atomic
+from recloom._io.files import atomic
 
 _OPENING = b'{"__metadata__": {"crc32": "'
 _CHECKSUM_AT = 8 + len(_OPENING)

@@ -7,14 +7,15 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import nn
 
-from recloom._uncompiled import uncompiled
-from recloom.embedding import inputs, storage
-from recloom.embedding.faults import Ledger
+from recloom._torch.uncompiled import uncompiled
 from recloom.embedding.kernels import KernelChoice, select
+from recloom.embedding.kernels.faults import Ledger
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
-from recloom.embedding.layout import Features, Layout
-from recloom.embedding.region import Region
-from recloom.embedding.table import Table
+from recloom.embedding.kernels.layout import Features, Layout
+from recloom.embedding.operator import inputs
+from recloom.embedding.store import storage
+from recloom.embedding.store.region import Region
+from recloom.embedding.store.table import Table
 from recloom.errors import suggest
 from recloom.profiler import annotate
 

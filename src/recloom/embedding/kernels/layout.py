@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recloom.embedding.table import Table
+from recloom.embedding.store.table import Table
 
 Records = NDArray[Any]
 

@@ -13,40 +13,18 @@ from typing import BinaryIO
 
 import torch
 
-from recloom._files import atomic
-from recloom.embedding.region import Region
-from recloom.embedding.table import Table
+from recloom._io.files import atomic
+from recloom._torch.memory import zeros
+from recloom.embedding.store.region import Region
+from recloom.embedding.store.table import Table
 
 # A table file is a safetensors file with one tensor. The padded header puts rows on a page edge.
 _HEADER_BYTES = 4096
 _FORMAT = 1
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-_HUGE_PAGE = 2 << 20
 _BLOCK_ELEMENTS = 1 << 22
 _SEEDED_ELEMENTS = 1 << 18
 _UNALLOCATED = ContextVar("unallocated", default=False)
-
-
-def zeros(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None = None
-) -> torch.Tensor:
-    """Zeros on huge pages where the system has them, which halves the cost of a random read."""
-    device = device or torch.get_default_device()
-    count = math.prod(shape)
-    size = count * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros(shape, dtype=dtype, device=device)
-    try:
-        mapping = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
-    except OSError:
-        raise MemoryError(
-            f"Cannot allocate {size:,} bytes for a {list(shape)} tensor. A table that is larger "
-            "than memory needs a path."
-        ) from None
-    with contextlib.suppress(OSError):  # only advice, which a kernel may lack
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    skip = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
-    return torch.frombuffer(mapping, dtype=dtype, count=count, offset=skip).view(shape).detach()
 
 
 def row_blocks(weight: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:

@@ -1,0 +1,1 @@
+"""What several packages need of PyTorch beyond its everyday interface."""

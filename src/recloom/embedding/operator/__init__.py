@@ -1,0 +1,1 @@
+"""The modules that look ids up, and their place in autograd."""

@@ -1,0 +1,1 @@
+"""What a table is, and the memory that holds its rows."""
