@@ -31,8 +31,8 @@ from benchmarks.dlrm import (
 from benchmarks.embedding import BATCHES
 from benchmarks.reading import write_criteo
 from benchmarks.report import print_header, print_row
-from recloom.cli.commands import train
-from recloom.data.loader import Loader
+from recloom.cli.train import train
+from recloom.job.batches import Loader
 
 FILE_BATCHES, EPOCHS = 64, 21
 
@@ -106,7 +106,7 @@ def rates(path, settings):
     length = {"training.epochs": EPOCHS, "training.patience": EPOCHS, "run.cache_gb": 0.0}
     length["training.validate_every"] = 10**9  # only at the end, as no epoch's time includes it
     with (
-        mock.patch("recloom.job.training.Loader", Alternating),
+        mock.patch("recloom.job.training.session.Loader", Alternating),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):

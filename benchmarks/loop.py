@@ -18,8 +18,8 @@ from torch.nn import functional
 from benchmarks.report import print_header, print_row
 from recloom import train
 from recloom.embedding import EmbeddingCollection, RowwiseAdagrad, SparseBatch, Table
-from recloom.job.config import Config
-from recloom.job.hooks import JobHooks
+from recloom.job.config.stages import Config
+from recloom.job.training.hooks import JobHooks
 from recloom.models import DCNv2
 
 STEPS, ROUNDS = 100, 101
@@ -84,7 +84,9 @@ SIDES = {
     "Bare loop": bare,
     "No hooks": with_hooks(lambda folder: []),
     "Default hooks": with_hooks(lambda folder: None),
-    "Hooks of `recloom train`": with_hooks(lambda folder: JobHooks(CONFIG, folder, []).all),
+    "Hooks of `recloom train`": with_hooks(
+        lambda folder: JobHooks(CONFIG.training, CONFIG.run, [], folder, []).all
+    ),
 }
 
 

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -46,14 +47,14 @@ def write_criteo(path, rows, largest=100_000):
 
 def with_recloom(path, folder):
     """All that `recloom train` does before it builds the model, role inference included."""
-    from recloom.job.config import Config
-    from recloom.job.inputs import open_inputs
-    from recloom.job.preparing import prepare
+    from recloom.job.config.stages import Config
+    from recloom.job.training.inputs import open_inputs
+    from recloom.job.training.preparing import prepare
 
     data, run = {"train": [str(path)], "labels": ["c0"]}, {"cache_dir": str(folder / "cache")}
     start = perf_counter()
     inputs = open_inputs(Config.model_validate({"data": data, "run": run}))
-    prepare(inputs, Path(tempfile.mkdtemp(dir=folder)), False, lambda data, reused: None)
+    prepare(inputs, Path(tempfile.mkdtemp(dir=folder)), False, mock.Mock())
     return perf_counter() - start
 
 

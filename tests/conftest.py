@@ -13,7 +13,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from recloom.cli import main
-from recloom.data import store
+from recloom.data.cache import usual_folder
 
 settings.register_profile(
     "seeded",
@@ -37,7 +37,7 @@ def _isolated_torch():
 @pytest.fixture(scope="session", autouse=True)
 def _isolated_data_cache(tmp_path_factory):
     """Compiled kernels are worth keeping between runs of the tests; encoded rows are not."""
-    usual, own = store.usual_folder().parent, tmp_path_factory.mktemp("cache")
+    usual, own = usual_folder().parent, tmp_path_factory.mktemp("cache")
     (usual / "kernels").mkdir(parents=True, exist_ok=True)
     (own / "recloom").mkdir()
     (own / "recloom" / "kernels").symlink_to(usual / "kernels")

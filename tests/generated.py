@@ -3,17 +3,19 @@
 import importlib
 import inspect
 import re
+from functools import partial
 from pathlib import Path
 
 import tomli_w
 import typer
-from pydantic import BaseModel
 
 from benchmarks.chart import chart
 from recloom.cli.commands import app
-from recloom.data.settings import Column, Label
 from recloom.embedding import SparseOptimizer
-from recloom.job.config import Config
+from recloom.features.roles.catalog import ROLES, Column
+from recloom.job.config.stages import SECTIONS
+from recloom.models.catalog import DEFAULT_MODEL, MODELS
+from recloom.tasks.catalog import TASKS, Label
 from recloom.train import Hook
 from recloom.train.state import LastBatch
 
@@ -30,9 +32,44 @@ ATTRIBUTES = {  # of instances, which the docs name
 
 
 def sections():
-    fields = Config.model_fields.items()
-    plain = {name: type(f.default) for name, f in fields if isinstance(f.default, BaseModel)}
-    return {"data": plain["data"], "labels.NAME": Label, "columns.NAME": Column} | plain
+    return {"data": SECTIONS["data"], "labels.NAME": Label, "columns.NAME": Column} | SECTIONS
+
+
+def _table(titles, rows):
+    lines = (titles, ["---"] * len(titles), *rows)
+    return ["| " + " | ".join(x.replace("|", "\\|") for x in cells) + " |" for cells in lines]
+
+
+def _models():
+    def row(spec):
+        name = f"`{spec.name}`" + ", the default" * (spec.name == DEFAULT_MODEL)
+        return name, f"`{spec.class_name}`", spec.summary, spec.paper
+
+    return _table(["`--model`", "Class", "Adds", "Paper"], map(row, MODELS.values()))
+
+
+def _roles():
+    rows = ((f"`{x.name}`", x.inferred_for, x.becomes) for x in ROLES.values())
+    return _table(["Role", "Inferred for", "Becomes"], rows)
+
+
+def _tasks():
+    rows = (
+        (f"`{x.name}`", x.inferred_for, x.trained_by, ", ".join(f"`{m}`" for m in x.metrics))
+        for x in TASKS.values()
+    )
+    return _table(["Kind", "Inferred for", "Loss", "Metrics"], rows)
+
+
+def page_with_lists(name):
+    """The page, with a fresh table below each comment that names a catalog."""
+    tables = {"models": _models, "roles": _roles, "tasks": _tasks}
+
+    def filled(match):
+        return "\n".join([match[1], "", *tables[match[2]](), ""])
+
+    pattern = r"(<!-- make generated writes the (\w+) below\. -->)\n\n(?:\|.*\n)*"
+    return re.sub(pattern, filled, (ROOT / name).read_text("utf-8"))
 
 
 def settings_page():
@@ -43,11 +80,11 @@ def settings_page():
         "writes this page.",
     ]
     for title, section in sections().items():
-        lines += ["", f"## [{title}]", "", "| Key | Default | Meaning |", "| --- | --- | --- |"]
-        for key, field in section.model_fields.items():
-            default = "inferred" if key in ("role", "kind") else f"`{_toml(field.default)}`"
-            cells = (x.replace("|", "\\|") for x in (f"`{key}`", default, field.description))
-            lines.append(f"| {' | '.join(cells)} |")
+        fields, rows = section.model_fields, []
+        for key in sorted(fields, key=lambda key: key not in ("role", "kind")):
+            default = "inferred" if key in ("role", "kind") else f"`{_toml(fields[key].default)}`"
+            rows.append((f"`{key}`", default, fields[key].description))
+        lines += ["", f"## [{title}]", "", *_table(["Key", "Default", "Meaning"], rows)]
     return "\n".join(lines) + "\n"
 
 
@@ -100,10 +137,17 @@ def _signature(function):
     return re.sub(r" at 0x\w+", "", str(inspect.Signature(bare)))
 
 
+def grown_surface():
+    """The list keeps every line that it has had, and gains the new ones at its end."""
+    listed = (ROOT / "tests/compatibility/surface.txt").read_text("utf-8").splitlines()
+    return "\n".join(dict.fromkeys([*listed, *surface().splitlines()])) + "\n"
+
+
 FILES = {
+    **{name: partial(page_with_lists, name) for name in ("docs/data.md", "docs/models.md")},
     "docs/settings.md": settings_page,
     "docs/speed.svg": chart,
-    "tests/compatibility/surface.txt": surface,
+    "tests/compatibility/surface.txt": grown_surface,
 }
 
 if __name__ == "__main__":

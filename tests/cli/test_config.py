@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from recloom.data.settings import Column
 from recloom.errors import UserError
-from recloom.job.config import Config
-from recloom.job.config_reader import read_config
-from recloom.job.config_writer import config_text
+from recloom.features.roles.catalog import Column
+from recloom.job.config.reading import read_config
+from recloom.job.config.stages import Config
+from recloom.job.config.writing import config_text
 
 
 def test_init_prints_the_config_that_train_uses(recloom, files, run, tmp_path):

@@ -6,7 +6,7 @@ import pyarrow.csv
 import pytest
 import torch
 
-from recloom.job.config import Config
+from recloom.job.config.stages import Config
 from recloom.workload import Workload
 from recloom.workload.replaying import traffic
 from tests.workload.traffic import fields

@@ -48,12 +48,12 @@ WAITING = """
 import itertools, os, sys, time, zlib
 from recloom.cli import main
 from recloom.data import cache
-from recloom.job import objective
+from recloom.tasks import objective
 
 place, count, calls = sys.argv.pop(1), int(sys.argv.pop(1)), itertools.count()
 owner, name = {
-    "encoding": (cache.CacheWriter, "append"),
-    "step": (objective.Objective, "step"),
+    "encoding": (cache.ArrayWriter, "append"),
+    "step": (objective.Objective, "loss"),
     "save": (zlib, "crc32"),
 }[place]
 original = getattr(owner, name)

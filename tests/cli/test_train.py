@@ -136,7 +136,9 @@ def test_an_existing_run_is_never_touched(recloom, files, run):
 
 
 def test_an_interrupt_before_training_leaves_nothing(recloom, files, tmp_path, monkeypatch):
-    monkeypatch.setattr("recloom.job.training.build_model", lambda *_: signal.raise_signal(15))
+    monkeypatch.setattr(
+        "recloom.job.training.session.build_model", lambda *_: signal.raise_signal(15)
+    )
     result = recloom("train", files / "train.csv", *QUICK, "--out", tmp_path / "run", code=143)
     assert "before the first checkpoint" in result.err
     assert not (tmp_path / "run").exists()

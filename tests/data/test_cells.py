@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 
 from recloom.data import limits
 from recloom.data.cells.ids import read_ids, read_lists
-from recloom.data.cells.labels import read_labels
 from recloom.data.cells.numbers import read_numbers, read_weights
 from recloom.data.cells.times import read_times
 from recloom.data.chunk import Chunk
-from recloom.data.settings import Label
 from recloom.errors import UserError
+from recloom.tasks.catalog import Label
 
 
 def chunk(values):
@@ -98,7 +97,7 @@ def test_what_only_resembles_a_number(cell):
 
 
 def labels(cells, **options):
-    return read_labels(cells, {"x": Label(**options)})[:, 0]
+    return Label(**options).task("x").read(cells)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from recloom.data.chunk import Skipped
 from recloom.data.files import expand
 from recloom.data.formats import text
 from recloom.data.formats.plain import split_plain
-from recloom.data.settings import DataSettings
+from recloom.data.settings import ReadSettings
 from recloom.data.source import open_sources
 from recloom.errors import UserError
 
@@ -30,7 +30,7 @@ JSON_LINES = '{"y": 1, "user": "007", "tags": "a|b"}\n\n{"user": "\\u00e9", "y":
 def read(path, content=None, expected=("y",), skipped=None, **settings):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    sources = open_sources([path], DataSettings(**settings), expected)
+    sources = open_sources([path], ReadSettings(**settings), expected)
     names = sources[0].columns
     chunks = [c for source in sources for c in source.chunks(names, skipped or Skipped(False))]
     return {name: [id for c in chunks for id in read_ids(c, name).to_pylist()] for name in names}
@@ -190,7 +190,7 @@ def test_stray_quotes_in_a_csv_are_noticed(tmp_path):
 
 def test_a_point_is_in_doubt_beside_decimal_commas(tmp_path):
     (tmp_path / "a").write_text("price\tcount\n1795,89\t360\n2,5\t1.485\n")
-    [source] = open_sources([tmp_path / "a"], DataSettings(), [])
+    [source] = open_sources([tmp_path / "a"], ReadSettings(), [])
     [chunk] = source.chunks(["count"], Skipped(False))
     with pytest.raises(UserError, match=r"'1\.485' can be read in two ways"):
         read_numbers(chunk, "count")

@@ -1,8 +1,7 @@
-"""From files to batches.
+"""From files to chunks of Arrow columns, and the cache of what is made from them.
 
-A `Source` streams a file through one of the `formats`, `cells` reads its columns, and `inference`
-gives each a role. A `Dataset` learns an `Encoder` from the training rows and encodes every row
-once, into a cache that a `Loader` streams. `recloom.job` is this package's only user.
+A `Source` streams a file through one of the `formats`, and `cells` reads a chunk's columns as ids,
+numbers or times. Nothing here imports PyTorch.
 """
 
 __all__: list[str] = []

@@ -1,33 +1,110 @@
-"""Encoded rows on disk, written once and then mapped into memory by any number of processes."""
+"""Keeping prepared data between runs, under a name that says all that it was made from."""
 
+import contextlib
+import functools
+import hashlib
 import json
+import os
+import re
+import shutil
+import tempfile
+import time
 import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recloom.data.rows import Rows
+import recloom
 
 _INDEX = "arrays.json"
+_ENTRY = re.compile(r"[0-9a-f]{40}(\.\w+\.partial)?")  # nothing else in the folder is ever removed
+_JUST_USED, _ABANDONED = 60, 86_400  # seconds
 
 
-class CacheWriter:
-    """Appends rows to raw arrays in a new folder."""
+def usual_folder() -> Path:
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "recloom", "data"
+    )
+
+
+def digest(path: Path) -> str:
+    """Of the contents, since a copy or an edit can keep a file's size and time."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@functools.cache
+def _own_code() -> list[str]:
+    """Another version may read the same file differently."""
+    return [digest(path) for path in sorted(Path(recloom.__file__).parent.rglob("*.py"))]
+
+
+class Cache:
+    """A folder of entries, each of which appears whole or not at all."""
+
+    def __init__(self, folder: Path, limit_bytes: float) -> None:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(f"{folder} is not writable")
+        self._folder, self._limit = folder.absolute(), limit_bytes
+
+    def entry(self, *made_from: object) -> Path:
+        """Where the entry is, or would be. `made_from` is anything that JSON can write."""
+        key = hashlib.sha256(json.dumps([_own_code(), made_from]).encode()).hexdigest()[:40]
+        with contextlib.suppress(OSError):
+            os.utime(self._folder / key)
+        return self._folder / key
+
+    @contextlib.contextmanager
+    def adding(self, entry: Path) -> Iterator[Path]:
+        """Yield an empty folder, which becomes the entry if the block succeeds."""
+        self.trim()
+        scratch = Path(tempfile.mkdtemp(".partial", f"{entry.name}.", self._folder))
+        try:
+            yield scratch
+            try:
+                scratch.rename(entry)
+            except OSError:
+                if not entry.is_dir():  # else another job has just made the same
+                    raise
+        finally:
+            discard(scratch)
+
+    def trim(self) -> None:
+        """Remove the longest unused entries beyond the limit. Jobs that have mapped one keep it."""
+        entries, total = [], 0
+        for path in self._folder.iterdir():
+            if _ENTRY.fullmatch(path.name):
+                with contextlib.suppress(OSError):  # another job is trimming too
+                    found = [part.stat() for part in (path, *path.rglob("*"))]
+                    age = time.time() - max(stat.st_mtime for stat in found)
+                    entries.append((age, sum(stat.st_size for stat in found), path))
+        for age, size, path in sorted(entries):
+            total += size
+            if age > _ABANDONED if path.suffix else total > self._limit and age > _JUST_USED:
+                discard(path)
+                total -= size
+
+
+def discard(entry: Path) -> None:
+    shutil.rmtree(entry, ignore_errors=True)
+
+
+class ArrayWriter:
+    """Appends to raw arrays in a new folder, which any number of processes can then map."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True)
         self._folder = folder
-        self._arrays: dict[str, dict[str, Any]] = {}  # each one's dtype, shape and checksum
-        self.rows = 0
+        self._arrays: dict[str, dict[str, Any]] = {}  # Each has a dtype, a shape and a checksum.
 
-    def append(self, rows: Rows) -> None:
-        arrays = rows.arrays()
-        if self._arrays:
-            for number in range(len(rows.lists)):
-                before = self._arrays[f"list{number}"]["shape"][0]
-                arrays[f"offsets{number}"] = arrays[f"offsets{number}"][1:] + before
+    def length(self, name: str) -> int:
+        return int(self._arrays[name]["shape"][0]) if name in self._arrays else 0
+
+    def append(self, arrays: Mapping[str, NDArray[Any]]) -> None:
         for name, array in arrays.items():
             empty = {"dtype": array.dtype.str, "shape": [0, *array.shape[1:]], "crc": 0}
             entry, content = self._arrays.setdefault(name, empty), array.ravel().data
@@ -35,13 +112,12 @@ class CacheWriter:
                 file.write(content)
             entry["shape"][0] += len(array)
             entry["crc"] = zlib.crc32(content, entry["crc"])
-        self.rows += len(rows)
 
     def finish(self) -> None:
         (self._folder / _INDEX).write_text(json.dumps(self._arrays))
 
 
-def open_cache(folder: Path, *, check: bool = False) -> Rows:
+def map_arrays(folder: Path, *, check: bool = False) -> dict[str, NDArray[Any]]:
     def mapped(name: str, dtype: str, shape: list[int], crc: int) -> NDArray[Any]:
         if 0 in shape:  # an empty file cannot be mapped
             return np.empty(shape, dtype)
@@ -51,4 +127,4 @@ def open_cache(folder: Path, *, check: bool = False) -> Rows:
         return array
 
     index = json.loads((folder / _INDEX).read_bytes())
-    return Rows.from_arrays({name: mapped(name, **entry) for name, entry in index.items()})
+    return {name: mapped(name, **entry) for name, entry in index.items()}

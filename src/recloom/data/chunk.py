@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recloom.data.options import setting
+from recloom.data.names import setting
 from recloom.errors import UserError
 
 Mask = NDArray[np.bool_]
@@ -18,7 +18,7 @@ SKIP_HINT = "To leave such rows out, add --set data.bad_rows=skip."
 
 
 @dataclass
-class Habits:
+class NumberStyle:
     """What a file has shown of how it writes numbers."""
 
     decimal: str = "."  # where a column does not show it; empty if that would be a guess
@@ -37,7 +37,7 @@ class BadRows(UserError):
 class Chunk:
     batch: pa.RecordBatch
     place: Place
-    habits: Habits = field(default_factory=Habits)
+    style: NumberStyle = field(default_factory=NumberStyle)
 
     def __len__(self) -> int:
         return int(self.batch.num_rows)
@@ -78,8 +78,13 @@ class Skipped:
             raise UserError(f"{description} {SKIP_HINT}")
         self.rows, self.first = self.rows + rows, self.first or description
 
-    def sound(self, chunk: Chunk, read: Callable[[Chunk], object]) -> Chunk:
-        """Where skipping is allowed, the rows that `read` takes without complaint."""
+    def summary(self) -> str:
+        if self.rows == 1:
+            return f"Skipped 1 malformed row: {self.first}"
+        return f"Skipped {self.rows:,} malformed rows, such as {self.first}"
+
+    def readable(self, chunk: Chunk, read: Callable[[Chunk], object]) -> Chunk:
+        """Where skipping is allowed, keep only the rows that `read` takes without complaint."""
         while self.allowed and len(chunk):
             try:
                 read(chunk)

@@ -1,9 +1,22 @@
-"""Recognising a column's name, however a header spells it."""
+"""The names of columns: recognising one however a header spells it, and quoting one."""
 
+import json
 import re
+import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
+
+_ENTITY = (
+    "(user|item|product|movie|ad|campaign|advertiser|publisher|creative|customer|seller|shop|store"
+    "|brand|category|site|app|device|session|query|author|artist|song|track|video|article|order)"
+)
+# These match a name's words, joined by spaces. "item" is an id, but "clicks per item" is not.
+_ID_NAME = re.compile(
+    rf"\b({_ENTITY}?(ids?|idx)|uu?id|sku|zip|zipcode|postcode)\b|\b(key|code|hash)$"
+    rf"|^({_ENTITY} ?)+(no|num|number|index)?$"
+)
+_TIME_NAME = re.compile(r"time|\b(ts|dt|date|day|epoch|at|created|updated)\b")
 
 
 def folded(name: str) -> str:
@@ -25,3 +38,18 @@ def respelt(names: Sequence[str], expected: Collection[str]) -> list[str]:
 def words_of(name: str) -> str:
     """The words of "movieId" or "movie_id", joined by spaces."""
     return " ".join(re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower()))
+
+
+def setting(name: str, value: str, key: str = "", section: str = "columns") -> str:
+    """The option that changes how a column is read, ready to paste into a shell."""
+    plain = re.fullmatch(r"[\w-]+", name, re.ASCII)
+    quoted = name if plain else json.dumps(name, ensure_ascii=False)
+    return "--set " + shlex.quote(f"{section}.{quoted}{key and '.'}{key}={value}")
+
+
+def is_named_like_an_id(name: str) -> bool:
+    return bool(_ID_NAME.search(words_of(name)))
+
+
+def is_named_like_a_time(name: str) -> bool:
+    return bool(_TIME_NAME.search(words_of(name)))

@@ -8,12 +8,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from recloom.data import limits
-from recloom.data.chunk import Chunk, Habits, Skipped
+from recloom.data.chunk import Chunk, NumberStyle, Skipped
 from recloom.data.files import File, expand
-from recloom.data.formats import open_format
-from recloom.data.formats.delimited import Delimited
+from recloom.data.formats.base import Candidate
+from recloom.data.formats.catalog import open_format
 from recloom.data.names import folded, respelt
-from recloom.data.settings import DataSettings
+from recloom.data.settings import ReadSettings
 from recloom.errors import UserError, suggest
 
 
@@ -25,19 +25,16 @@ class Source:
             its names take their spelling.
     """
 
-    def __init__(self, file: File, settings: DataSettings, expected: Collection[str]) -> None:
+    def __init__(self, file: File, settings: ReadSettings, expected: Collection[str]) -> None:
         self.file, self.path = file, file.path
-        self._format = open_format(self.path, settings, expected)
+        self._format = open_format(Candidate(self.path, settings, expected))
         names = [name.strip() for name in self._format.names]
         if len(names) > limits.COLUMNS:
             raise UserError(
                 f"{self.path} has {len(names):,} columns, and the limit is {limits.COLUMNS:,}. "
                 "Check its line breaks, or put the ids of many 0/1 columns in one list column."
             )
-        dialect = self._format.dialect if isinstance(self._format, Delimited) else None
-        self.numbered = dialect is not None and dialect.header is None and not settings.names
-        self.semicolons = dialect is not None and dialect.delimiter == ";"
-        self._decimal = "." if dialect is None else dialect.decimal
+        self.numbered, self.semicolons = self._format.numbered, self._format.semicolons
         stored = set(map(folded, names))
         self._constants = {k: x for k, x in file.partitions.items() if folded(k) not in stored}
         filled = [name or f"c{position}" for position, name in enumerate(names)]
@@ -67,9 +64,18 @@ class Source:
                     + suggest(name, self.columns)
                 )
 
+    def require_same_width(self, columns: Sequence[str], numbered: bool) -> None:
+        """Numbered columns mean the same in two files only if there are equally many."""
+        if self.numbered and numbered and len(self.columns) != len(columns):
+            raise UserError(
+                f"{self.path} has no header and {len(self.columns)} columns, but the training "
+                f"data has {len(columns)}. Give it the same columns, or name its own as they were "
+                """numbered in training, as in --set 'data.names=["c1", "c2", ...]'."""
+            )
+
     def chunks(self, names: Sequence[str], skipped: Skipped) -> Iterator[Chunk]:
         """The named columns of every row, in order."""
-        width, habits, empty = len(self._format.names), Habits(self._decimal), True
+        width, style, empty = len(self._format.names), NumberStyle(self._format.decimal), True
         positions = {name: position for position, name in enumerate(self.columns)}
         stored = [positions[name] for name in names if positions[name] < width] or [0]
         constants = dict(enumerate(self._constants.values(), width))
@@ -79,14 +85,14 @@ class Source:
                 columns |= {at: pa.repeat(value, count) for at, value in constants.items()}
                 batch = pa.record_batch({name: columns[positions[name]] for name in names})
                 empty = False
-                yield Chunk(batch, place, habits)
+                yield Chunk(batch, place, style)
         if empty and self.file.named:
             why = f"Every one was skipped. {skipped.first}" if skipped.rows else "Give it some."
             raise UserError(f"{self.path} has column names but no rows. {why}")
 
 
 def open_sources(
-    given: Iterable[str | Path], settings: DataSettings, expected: Collection[str]
+    given: Iterable[str | Path], settings: ReadSettings, expected: Collection[str]
 ) -> list[Source]:
     """The first file's names are expected of the others."""
     sources: list[Source] = []

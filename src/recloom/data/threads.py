@@ -11,7 +11,7 @@ import pyarrow as pa
 T = TypeVar("T")
 R = TypeVar("R")
 
-_FEWEST_ROWS = 4096  # for fewer, handing the work over costs more than doing it
+_MIN_ROWS = 4096  # for fewer, handing the work over costs more than doing it
 
 
 @functools.cache
@@ -22,7 +22,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def each(function: Callable[[T], R], items: Sequence[T], rows: int) -> list[R]:
     """`function` of each item, where that is work on so many rows. The first error is raised."""
-    run = map if rows < _FEWEST_ROWS else _pool(os.getpid()).map
+    run = map if rows < _MIN_ROWS else _pool(os.getpid()).map
     return list(run(function, items))
 
 

@@ -8,12 +8,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from recloom.job.fitting import fit
-    from recloom.job.scorer import Scorer
+    from recloom.job.scoring.scorer import Scorer
+    from recloom.job.training.fitting import fit
 
 __all__ = ["Scorer", "fit"]
 
-_HOMES = {"Scorer": "scorer", "fit": "fitting"}
+_HOMES = {"Scorer": "scoring.scorer", "fit": "training.fitting"}
 
 
 def __getattr__(name: str) -> object:

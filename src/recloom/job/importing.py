@@ -1,14 +1,31 @@
-"""Finding and calling a user's class, which a config names by its import path."""
+"""Finding and calling the classes that a config names: a model of the catalog, or a user's own."""
 
 import importlib
 import inspect
 import sys
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from recloom.errors import UserError
+from recloom.models.catalog import MODELS
+from recloom.models.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from torch import nn
 
 T = TypeVar("T")
+
+
+class _OwnModel(ModelSpec):
+    def load(self) -> type["nn.Module"]:
+        from torch import nn
+
+        return users_class(self.path, nn.Module, "model.name")
+
+
+def model_spec(name: str) -> ModelSpec:
+    """Nothing is imported until the spec is loaded."""
+    return MODELS.get(name) or _OwnModel(name, title=name, path=name, summary="", paper="")
 
 
 def users_class(path: str, base: type[T], key: str) -> type[T]:

@@ -1,1 +1,1 @@
-"""Reading a chunk's cells as ids, lists, numbers, times or labels, a whole column at a time."""
+"""Reading a chunk's cells as ids, lists, numbers or times, a whole column at a time."""

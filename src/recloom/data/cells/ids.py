@@ -17,7 +17,7 @@ from recloom.data.cells.text import (
     rounded_ids,
 )
 from recloom.data.chunk import Chunk
-from recloom.data.options import setting
+from recloom.data.names import setting
 from recloom.errors import UserError
 
 # A list as JSON, Python, NumPy or PostgreSQL writes it.

@@ -17,7 +17,7 @@ from recloom.data.cells.text import (
     read_text,
 )
 from recloom.data.chunk import Chunk
-from recloom.data.options import setting
+from recloom.data.names import setting
 from recloom.errors import UserError
 
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -43,7 +43,7 @@ def read_numbers(
     # `read_text` would take 1.000 for 1.
     written = values.type in (pa.string(), pa.large_string(), pa.string_view())
     text = values.cast(pa.large_string()) if written else read_text(chunk, name)
-    mark = chunk.habits.decimals.get(name, chunk.habits.decimal) if decimal == "auto" else decimal
+    mark = chunk.style.decimals.get(name, chunk.style.decimal) if decimal == "auto" else decimal
     if (mark == "." or b"." not in content_of(text)) and (plain := plain_numbers(text)) is not None:
         return plain
 
@@ -118,15 +118,15 @@ def shown_mark(text: pa.Array) -> str:
 
 
 def _decimal_mark(chunk: Chunk, name: str, text: pa.Array, section: str) -> str:
-    habits = chunk.habits
-    if mark := habits.decimals.get(name) or shown_mark(text):
-        return habits.decimals.setdefault(name, mark)
+    style = chunk.style
+    if mark := style.decimals.get(name) or shown_mark(text):
+        return style.decimals.setdefault(name, mark)
     doubtful = matches(text, EITHER_WAY_PATTERN)
     commas = doubtful & matches(text, ",")
-    if habits.decimal == "," or not doubtful.any():
-        return habits.decimal or "."
+    if style.decimal == "," or not doubtful.any():
+        return style.decimal or "."
     # Beside 987, and in a file with semicolons, 1.234 may well be more than a thousand.
-    if not commas.any() and (habits.decimal or not matches(text, r"^[+-]?\d+$").any()):
+    if not commas.any() and (style.decimal or not matches(text, r"^[+-]?\d+$").any()):
         return "."
     options = [setting(name, mark, "decimal", section) for mark in ".,"]
     problem = f"can be read in two ways. Name the decimal mark, with {' or '.join(options)}"

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from recloom.data.cells.numbers import plain_numbers
 from recloom.data.cells.text import MISSING_WORDS, as_numpy, decoded, read_text
 from recloom.data.chunk import Chunk
-from recloom.data.options import setting
+from recloom.data.names import setting
 from recloom.errors import UserError
 
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905

@@ -9,25 +9,36 @@ import pyarrow.csv
 
 from recloom.data import limits
 from recloom.data.chunk import Place, Skipped
-from recloom.data.formats.dialect import Dialect
+from recloom.data.formats.base import Candidate, Format
+from recloom.data.formats.dialect import sniff
 from recloom.data.formats.plain import split_plain
 from recloom.data.formats.records import Grammar, Record, unquoted
-from recloom.data.formats.text import TextFile, count_lines, too_long
+from recloom.data.formats.text import count_lines, too_long
 from recloom.errors import UserError
 
 
-class Delimited:
-    def __init__(self, text: TextFile, dialect: Dialect, names: Sequence[str]) -> None:
+class Delimited(Format):
+    title = "CSV and TSV"
+
+    def __init__(self, file: Candidate) -> None:
+        text, names = file.text, file.settings.names
+        dialect = sniff(file.path, file.head, file.settings, file.expected)
         self._text, self.dialect = text.after(dialect.lines_above), dialect
+        self.numbered = dialect.header is None and not names
+        self.semicolons, self.decimal = dialect.delimiter == ";", dialect.decimal
         self._grammar = Grammar(dialect.delimiter, dialect.quotes)
         self._warned = False
-        self._numbered = [f"c{position}" for position in range(dialect.width)]
-        self.names = dialect.header or list(names) or self._numbered
+        self._placeholders = [f"c{position}" for position in range(dialect.width)]
+        self.names = dialect.header or list(names) or self._placeholders
         if len(self.names) != dialect.width:
             raise UserError(
                 f"{text.path} has {dialect.width} columns, but data.names lists {len(names)}. "
                 "Name each column once."
             )
+
+    @staticmethod
+    def recognises(file: Candidate) -> bool:
+        return True
 
     def read(
         self, positions: Sequence[int], skipped: Skipped
@@ -80,12 +91,12 @@ class Delimited:
             columns = split_plain(block, self.dialect.delimiter, self.dialect.width, positions)
             if columns is not None:
                 return columns
-        names = [self._numbered[position] for position in positions]
+        names = [self._placeholders[position] for position in positions]
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(block),
                 pyarrow.csv.ReadOptions(
-                    use_threads=False, block_size=len(block) + 1, column_names=self._numbered
+                    use_threads=False, block_size=len(block) + 1, column_names=self._placeholders
                 ),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.dialect.delimiter,

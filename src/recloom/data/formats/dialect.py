@@ -20,7 +20,7 @@ from recloom.data.cells.text import MISSING_WORDS
 from recloom.data.formats.records import Grammar, unquoted
 from recloom.data.formats.text import count_lines
 from recloom.data.names import folded
-from recloom.data.settings import DataSettings
+from recloom.data.settings import ReadSettings
 from recloom.errors import UserError
 
 _DELIMITERS = ",\t;|"
@@ -47,7 +47,7 @@ class _Row(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-def sniff(path: Path, head: bytes, settings: DataSettings, expected: Collection[str]) -> Dialect:
+def sniff(path: Path, head: bytes, settings: ReadSettings, expected: Collection[str]) -> Dialect:
     """`expected` are column names that, found in a row, show it to be the header."""
     candidates = _DELIMITERS if settings.delimiter == "auto" else settings.delimiter
     quotes = {mark: _has_quotes(head, mark, settings) for mark in candidates}
@@ -117,7 +117,7 @@ def _check_top(path: Path, titles: list[_Row], first: _Row, tables: list[list[_R
         warnings.warn(f"{path}: passed over the title above the header, {begins!r}.", stacklevel=1)
 
 
-def _has_quotes(head: bytes, delimiter: str, settings: DataSettings) -> bool:
+def _has_quotes(head: bytes, delimiter: str, settings: ReadSettings) -> bool:
     if settings.quotes != "auto":
         return settings.quotes
     if delimiter != "\t":

@@ -5,6 +5,7 @@ sometimes text. So it only finds the keys, and Python's reads the values.
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,15 +14,23 @@ import pyarrow.json
 
 from recloom.data import limits
 from recloom.data.chunk import Place, Skipped
+from recloom.data.formats.base import Candidate, Format
 from recloom.data.formats.objects import column_of
-from recloom.data.formats.text import TextFile
+from recloom.errors import UserError
 
 _DECODER = json.JSONDecoder(parse_int=str)
 
 
-class JsonLines:
-    def __init__(self, text: TextFile) -> None:
-        self._text = text
+class JsonLines(Format):
+    title = "JSON Lines"
+
+    def __init__(self, file: Candidate) -> None:
+        if file.head.lstrip().startswith(b"["):
+            raise UserError(
+                f"{file.path} is one JSON array. Write it as JSON Lines, with an object on each "
+                "line."
+            )
+        self._text = text = file.text
         keys: dict[str, None] = {}  # a writer may leave a key out of any number of rows
         for block, line in text.blocks():
             keys |= dict.fromkeys(self._keys(block, line))
@@ -30,6 +39,10 @@ class JsonLines:
         if not keys:
             self._objects(text.head(), text.first_line, Skipped(allowed=False))
         self.names = list(keys)
+
+    @staticmethod
+    def recognises(file: Candidate) -> bool:
+        return bool(re.match(rb'\s*(\[\s*\{|\{\s*["}])', file.head))
 
     def _keys(self, block: bytes, line: int) -> list[str]:
         # Arrow fills a column for each key, which is ruinous if every row has keys of its own.

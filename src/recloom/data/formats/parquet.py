@@ -2,22 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from recloom.data.chunk import Place, Skipped
+from recloom.data.formats.base import Candidate, Format
 from recloom.errors import UserError
 
 CHUNK_CELLS = 1 << 20
 
 
-class Parquet:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        with self._opened() as file:
-            self.names: list[str] = file.schema_arrow.names
+class Parquet(Format):
+    title = "Parquet"
+
+    def __init__(self, file: Candidate) -> None:
+        self._path = file.path
+        with self._opened() as opened:
+            self.names = opened.schema_arrow.names
+
+    @staticmethod
+    def recognises(file: Candidate) -> bool:
+        return file.starts_with(b"PAR1")
 
     def read(
         self, positions: Sequence[int], skipped: Skipped

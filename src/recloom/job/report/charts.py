@@ -7,7 +7,7 @@ from html import escape
 Points = Sequence[Sequence[float]]
 _WIDTH, _HEIGHT = 360, 240
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 16, 10, 40
-_MOST_POINTS, _MOST_DOTS = 400, 40
+_MAX_POINTS, _MAX_DOTS = 400, 40
 
 
 class _Axis:
@@ -38,7 +38,7 @@ def _tick(value: float) -> str:
 
 def _thinned(points: Points) -> Points:
     """Means of neighbours, so that a long run makes no larger a page."""
-    size = math.ceil(len(points) / _MOST_POINTS)
+    size = math.ceil(len(points) / _MAX_POINTS)
     groups = (points[first : first + size] for first in range(0, len(points), size))
     return [[sum(axis) / len(group) for axis in zip(*group, strict=True)] for group in groups]
 
@@ -81,7 +81,7 @@ def chart(
         places = [(x.place(point[0]), y.place(point[1])) for point in points]
         line = " ".join(f"{a},{b}" for a, b in places)
         dots = [f'<circle cx="{a}" cy="{b}" r="2.5"/>' for a, b in places]
-        shown = "".join(dots) if len(dots) <= _MOST_DOTS else ""
+        shown = "".join(dots) if len(dots) <= _MAX_DOTS else ""
         shapes.append(f'<g class="c{number % 6}"><polyline points="{line}"/>{shown}</g>')
         keys.append(key(name, number))
     box = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}"'

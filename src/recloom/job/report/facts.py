@@ -10,32 +10,28 @@ import torch
 from numpy.typing import NDArray
 
 from recloom._io.files import write_text
-from recloom.data.preparation import Prepared
-from recloom.data.vocabulary import Vocabulary
-from recloom.job.config import Config
+from recloom.features.dataset import Prepared
+from recloom.job.config.sections import ModelSettings
 from recloom.job.model import table_dim
 from recloom.train import Run
 from recloom.train.hooks.best import TracksBest
 
 _BINS, _LARGEST_LOGIT = 1 << 14, 20.0
 _ROC_POINTS, _CALIBRATION_POINTS = 150, 10
-_BLOCK = 1 << 20
 
 
-def data_facts(config: Config, data: Prepared) -> dict[str, Any]:
-    """The counts of rows and, for each column, its tables' size and how often validation misses."""
+def data_facts(model: ModelSettings, data: Prepared) -> dict[str, Any]:
+    """Count the rows and, for each column, its tables' size and how often validation misses."""
     encoder, valid = data.encoder, data.valid
-    row_bytes = table_dim(config) * getattr(torch, config.model.table_dtype).itemsize
-    inputs = [*valid.ids.T, *(ids for ids, _ in valid.lists)]
+    row_bytes = table_dim(model, encoder.shape) * getattr(torch, model.table_dtype).itemsize
     tables: dict[str, dict[str, Any]] = {}
-    for (key, feature), ids in zip(encoder.features.items(), inputs, strict=True):
+    for key, feature in encoder.features.items():
         entry = tables.setdefault(feature.column, {"rows": 0, "bytes": 0, "unseen": None})
         if feature.table == key:
             entry["rows"] += encoder.shape.table_rows[key]
             entry["bytes"] = entry["rows"] * row_bytes
-        if len(ids) and isinstance(encoder.tables.get(feature.table), Vocabulary):
-            known = sum(np.count_nonzero(ids[n : n + _BLOCK]) for n in range(0, len(ids), _BLOCK))
-            entry["unseen"] = 1 - known / len(ids)
+    for column, (ids, unseen) in encoder.count_unseen(valid).items():
+        tables[column]["unseen"] = unseen / ids
     return {"train_rows": len(data.train), "valid_rows": len(valid), "tables": tables}
 
 

@@ -11,39 +11,37 @@ from typing import Any
 
 from recloom._io.files import write_text
 from recloom._io.units import bytes_text
+from recloom.artifact import layout
+from recloom.artifact.manifest import RunManifest, damaged_error
 from recloom.errors import UserError
-from recloom.job import run_files
-from recloom.job.config import MODEL_TITLES
-from recloom.job.config_reader import read_config
+from recloom.job.config.continuing import stored_config
+from recloom.job.importing import model_spec
 from recloom.job.report.charts import Points, chart, key
 from recloom.profiler import summarize
+from recloom.tasks.catalog import by_kind
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _TOP_SPANS = 8
 
 
 def write_report(folder: Path) -> Path:
-    """Of a run that has finished, is running or was cut short."""
+    """The run may have finished, be running, or have been cut short."""
     try:
         page = _Report(folder).page()
     except UserError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-        raise run_files.damaged_error(folder, repr(error)) from None
-    write_text(path := folder / run_files.REPORT, page)
+        raise damaged_error(folder, repr(error)) from None
+    write_text(path := folder / layout.REPORT, page)
     return path
 
 
 class _Report:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._data = run_files.read_manifest(folder)["facts"]
-        self._config = read_config(folder / run_files.CONFIG)
-        self._tasks = self._config.data.labels
-        self._kinds: dict[str, list[str]] = {}
-        for task in self._tasks:
-            self._kinds.setdefault(self._config.labels[task].kind, []).append(task)
-        best, history = folder / run_files.BEST, folder / run_files.HISTORY
+        self._data, self._config = RunManifest.read(folder).facts, stored_config(folder)
+        self._tasks, self._kinds = self._config.data.labels, by_kind(self._config.tasks)
+        best, history = folder / layout.BEST, folder / layout.HISTORY
         self._best = json.loads(best.read_bytes()) if best.exists() else None
         # What follows the last line break is still being written.
         lines = history.read_bytes().split(b"\n")[:-1] if history.exists() else []
@@ -72,7 +70,7 @@ class _Report:
         return self._series("step", "rows_per_second") or self._series("train", "rows_per_second")
 
     def _results(self) -> Iterator[str]:
-        model = MODEL_TITLES.get(self._config.model.name, self._config.model.name)
+        model = model_spec(self._config.model.name).title
         text = f"{model}, trained on {self._data['train_rows']:,} rows and validated on "
         text += f"{self._data['valid_rows']:,}. "
         if self._best is None:
@@ -81,7 +79,7 @@ class _Report:
         epoch, step = self._best["epoch"], self._best["step"]
         yield _note(text + f"The best model is from epoch {epoch}, step {step:,}.")
         for kind, tasks in self._kinds.items():
-            names, metrics = run_files.METRIC_TITLES[kind], self._best["metrics"]
+            names, metrics = kind.metrics, self._best["metrics"]
             rows = [[task, *(_fixed(metrics[f"{task}/{m}"]) for m in names)] for task in tasks]
             yield _table(["Label", *names.values()], rows)
 
@@ -91,8 +89,8 @@ class _Report:
         losses["validation"] = self._series("valid", "loss")
         headlines = []
         for kind, tasks in self._kinds.items():
-            title = run_files.METRIC_TITLES[kind][name := run_files.HEADLINES[kind]]
-            series = {task: self._series("valid", f"{task}/{name}") for task in tasks}
+            title = kind.metrics[kind.headline]
+            series = {task: self._series("valid", f"{task}/{kind.headline}") for task in tasks}
             headlines.append(chart(f"Validation {title}", ("Step", title), series, mark=best))
         rates = {"": self._rates()}
         yield "<h2>Learning curves</h2>"
@@ -104,7 +102,8 @@ class _Report:
         )
 
     def _curves(self) -> Iterator[str]:
-        if self._best is None or not (tasks := self._kinds.get("binary")):
+        tasks = [task.column for task in self._config.tasks if task.gives_probabilities]
+        if self._best is None or not tasks:
             return
         kinds = {
             "roc": ("ROC", ("False positive rate", "True positive rate")),
@@ -142,11 +141,11 @@ class _Report:
         if rates := self._rates():
             middle = statistics.median(rate for _, rate in rates)
             yield _note(f"Training ran at a median of {middle:,.0f} rows a second.")
-        if not any((self._folder / run_files.TRACES).glob("*.json*")):
+        if not any((self._folder / layout.TRACES).glob("*.json*")):
             yield _note("Train with --profile to see where a step's time goes.")
             return
         try:
-            yield from _breakdown(summarize(self._folder / run_files.TRACES))
+            yield from _breakdown(summarize(self._folder / layout.TRACES))
         except UserError as error:
             warnings.warn(f"The report has no time breakdown: {error}", stacklevel=1)
             yield _note("The run's traces could not be read.")

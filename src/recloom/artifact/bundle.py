@@ -1,0 +1,41 @@
+"""The folder that holds all that scoring needs, and nothing else."""
+
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from recloom._io.files import write_text
+from recloom.artifact import layout
+from recloom.artifact.manifest import BundleManifest
+from recloom.artifact.stored import StoredModel
+from recloom.errors import UserError
+from recloom.features.encoder import Encoder
+
+
+def check_bundle_folder(out: Path) -> None:
+    if (out.exists() or out.is_symlink()) and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} already exists. Choose another --out, or remove it first.")
+
+
+@contextmanager
+def writing_bundle(out: Path) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `out` if the block succeeds."""
+    out = out.resolve()
+    scratch = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        scratch.replace(out)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def describe_bundle(folder: Path, run: StoredModel, config: str, bits: int | None) -> None:
+    """Complete a bundle whose weights have been written."""
+    for name in Encoder.FILES:
+        shutil.copyfile(run.folder / name, folder / name)
+    write_text(folder / layout.CONFIG, config)
+    columns, headerless = run.manifest.columns, run.manifest.headerless
+    BundleManifest(columns=columns, headerless=headerless, bits=bits).write(folder)

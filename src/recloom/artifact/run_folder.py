@@ -1,0 +1,138 @@
+"""The folder that holds a trained model, and all that is needed to use it or to go on with it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+
+from recloom._io.files import LOCK, atomic, claim, remove_partials, write_text
+from recloom.artifact import layout
+from recloom.artifact.manifest import RunManifest, reading
+from recloom.errors import UserError
+from recloom.features.encoder import Encoder
+from recloom.features.rows import Rows
+from recloom.features.sampling import shuffled
+
+_BEFORE_TRAINING = (layout.RUN_MANIFEST, layout.CONFIG, layout.SAMPLE, *Encoder.FILES)
+_OUTPUTS = (layout.CHECKPOINTS, layout.HISTORY, layout.PREDICTIONS, layout.TENSORBOARD)
+_WORTH_KEEPING = (layout.WEIGHTS, layout.TRACES, layout.WORKLOAD)
+_SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 4_000_000
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / layout.RUN_MANIFEST).exists()
+
+
+def has_checkpoint(folder: Path) -> bool:
+    return any((folder / layout.CHECKPOINTS).glob("step-*.safetensors"))
+
+
+def check_run_folder(folder: Path, resume: bool = False) -> None:
+    """A new run needs an empty folder or none. A resume also takes what a job has left."""
+    if not (folder.exists() or folder.is_symlink()):
+        return
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else None
+    if names is not None and names <= {LOCK}:
+        return
+    if names is None or not names & {LOCK, layout.RUN_MANIFEST}:
+        problem = "is not a run" if resume else "already exists"
+        raise UserError(f"{folder} {problem}. Choose another --out, or remove it first.")
+    if not resume:
+        raise UserError(
+            f"{folder} already exists. Pass --resume to go on with it, or choose another --out."
+        )
+    if layout.WEIGHTS in names and not (layout.RUN_MANIFEST in names and has_checkpoint(folder)):
+        raise UserError(
+            f"{folder} has a model but has lost its {layout.CHECKPOINTS} or "
+            f"{layout.RUN_MANIFEST}, so it cannot be resumed. To train that model further, start a "
+            "new run with --init-from."
+        )
+
+
+def first_free(folder: Path) -> Path:
+    """Give `folder` or, if it exists, the first of `folder-2`, `folder-3`, ... that does not."""
+    candidate, number = folder, 1
+    while candidate.exists():
+        number += 1
+        candidate = folder.with_name(f"{folder.name}-{number}")
+    return candidate
+
+
+@contextmanager
+def writing_to(folder: Path, resume: bool) -> Iterator[None]:
+    """Lock the folder, and remove its cache afterwards. A job that saves nothing leaves none."""
+    check_run_folder(folder, resume)
+    existed = folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        held.callback(claim(folder).release)
+        check_run_folder(folder, resume)  # Another job may have come and gone.
+        was_a_run = is_run(folder)
+        try:
+            _remove(folder / layout.CACHE)  # A killed job leaves these.
+            for name in _BEFORE_TRAINING:
+                remove_partials(folder, name)
+            yield
+        finally:
+            _remove(folder / layout.CACHE)
+            saved = any((folder / name).exists() for name in _WORTH_KEEPING)
+            if not (was_a_run or saved or has_checkpoint(folder)):
+                for name in (*_BEFORE_TRAINING, *_OUTPUTS, LOCK):
+                    _remove(folder / name)
+                if not existed:
+                    with suppress(OSError):  # A user's hook has put something there.
+                        folder.rmdir()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_config(folder: Path, text: str) -> None:
+    write_text(folder / layout.CONFIG, text)
+
+
+def describe_run(
+    folder: Path, manifest: RunManifest, config: str, encoder: Encoder, valid: Rows
+) -> None:
+    """Write all but the weights. The manifest goes last, and vouches for the rest."""
+    write_config(folder, config)
+    encoder.save(folder)
+    _write_sample(folder, valid)
+    manifest.write(folder)
+
+
+def _write_sample(folder: Path, valid: Rows) -> None:
+    """Keep some encoded validation rows, so that `export` can check itself without the files."""
+    row_bytes = sum(array.nbytes for array in valid.arrays().values()) // len(valid)
+    count = min(len(valid), _SAMPLE_ROWS, max(_SAMPLE_BYTES // row_bytes, 10))
+    sample = valid.take(shuffled(np.arange(count), len(valid), (0,)))
+    with atomic(folder / layout.SAMPLE) as scratch, scratch.open("wb") as file:
+        np.savez(file, allow_pickle=False, **sample.arrays())
+
+
+def read_sample(folder: Path) -> Rows:
+    with reading(folder), (folder / layout.SAMPLE).open("rb") as file:
+        return Rows.from_arrays(dict(np.load(file, allow_pickle=False)))
+
+
+def traces_of(path: Path) -> Path:
+    return _part_of(path, layout.TRACES, "--profile")
+
+
+def workload_of(path: Path) -> Path:
+    return _part_of(path, layout.WORKLOAD, "--record-workload")
+
+
+def _part_of(path: Path, name: str, flag: str) -> Path:
+    """A run folder stands for that part of it, and any other path for itself."""
+    if not is_run(path):
+        return path
+    if not (path / name).exists():
+        raise UserError(f"{path} has no {name}. Train with {flag}.")
+    return path / name

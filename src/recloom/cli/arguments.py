@@ -1,0 +1,35 @@
+"""The arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+_FILES = "CSV, TSV, JSON Lines or Parquet: files, folders or patterns."
+TrainingFiles = Annotated[list[str] | None, Argument(metavar="DATA...", help=_FILES)]
+Files = Annotated[list[Path], Argument(metavar="DATA...", help=_FILES)]
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="The --out folder of `recloom train`.")]
+Model = Annotated[Path, Argument(metavar="RUN", help="A run folder, or a bundle from `export`.")]
+Workload = Annotated[
+    Path, Argument(metavar="WORKLOAD", help="A workload, FBGEMM's TBEDataConfig JSON, or a RUN.")
+]
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", metavar="COL", help="The column to predict. Repeat it for several tasks."),
+]
+ValidationFiles = Annotated[
+    list[str] | None,
+    Option(metavar="FILE", help="Validate on this file, not on held-out rows. Repeatable."),
+]
+ReadingOptions = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="How DATA is written, as in data.delimiter=';'."),
+]
+ConfigFile = Annotated[
+    Path | None, Option("--config", metavar="FILE", help="A config, as `recloom init` prints.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting, as in model.dim=32. Repeatable."),
+]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]

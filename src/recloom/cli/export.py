@@ -1,0 +1,50 @@
+"""`recloom export`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from recloom._io.units import bytes_text
+from recloom.cli import output
+from recloom.cli.arguments import RunFolder
+from recloom.cli.process import load
+from recloom.errors import UserError
+
+if TYPE_CHECKING:
+    from recloom.job.export.bundle import Exported
+
+
+def export(
+    run: RunFolder,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to create.")],
+    quantize: Annotated[
+        str | None, Option(metavar="TYPE", help="Store the tables as int8 or int4.")
+    ] = None,
+    onnx: Annotated[bool, Option("--onnx", help="Also write the model as an ONNX graph.")] = False,
+) -> None:
+    """Write a bundle to ship: the model and its preprocessing, checked against the run."""
+    from recloom.artifact.bundle import check_bundle_folder
+
+    bits = {None: None, "int8": 8, "int4": 4}
+    if quantize not in bits:
+        raise UserError(f"--quantize takes int8 or int4, got {quantize!r}.")
+    check_bundle_folder(out)
+    with output.working("Exporting"):
+        load("torch")
+        from recloom.job.export import bundle
+
+        result = bundle.export(run, out, bits[quantize], onnx)
+    _show(result)
+    output.note(f"Wrote {out}.")
+
+
+def _show(result: "Exported") -> None:
+    print(f"On {result.rows:,} validation rows, scores differ by at most {result.difference:.2g}.")
+    table = output.figures("", "Run", "Bundle")
+    for name, values in result.metrics.items():
+        table.add_row(output.printable(name), *map(output.number, values))
+    table.add_row("weights", bytes_text(result.run_bytes), bytes_text(result.bundle_bytes))
+    output.console(stderr=False).print(table)
+    if result.onnx_difference is not None:
+        print(f"onnxruntime differs from the bundle by at most {result.onnx_difference:.2g}.")

@@ -1,0 +1,23 @@
+"""`recloom init`."""
+
+from recloom.cli import output
+from recloom.cli.arguments import Assignments, ConfigFile, Labels, TrainingFiles, ValidationFiles
+
+
+def init(
+    data: TrainingFiles = None,
+    labels: Labels = None,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    valid: ValidationFiles = None,
+) -> None:
+    """Print the config that `train` would use, as TOML to edit."""
+    from recloom.job.config.reading import read_config
+    from recloom.job.config.writing import config_text
+    from recloom.job.training.inputs import open_inputs
+
+    flags = {"data.train": data or None, "data.valid": valid or None, "data.labels": labels or None}
+    settings = read_config(config, assignments or (), flags)
+    with output.working("Reading the data"):
+        inputs = open_inputs(settings)
+    print(config_text(inputs.config, inputs.reasons), end="")

@@ -1,0 +1,46 @@
+"""`recloom predict`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from recloom._io.table_writer import SUFFIXES
+from recloom.cli import output
+from recloom.cli.arguments import Files, Model, ReadingOptions
+from recloom.cli.process import load
+from recloom.data.files import expand
+from recloom.errors import UserError
+
+
+def predict(
+    run: Model,
+    data: Files,
+    out: Annotated[Path, Option(metavar="FILE", help="The .csv or .parquet file to write.")],
+    keep: Annotated[
+        list[str] | None, Option(metavar="COL", help="Copy this column too. Repeatable.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace FILE if it exists.")] = False,
+    assignments: ReadingOptions = None,
+) -> None:
+    """Score each row of files, which need no labels."""
+    _check_out(out, data, overwrite)
+    with output.working("Scoring"):
+        load("torch")
+        from recloom.job.scoring.files import FileScorer
+        from recloom.job.scoring.saved import SavedModel
+
+        scorer = FileScorer(SavedModel(run, assignments or ()))
+        rows = scorer.predict(data, out, keep or [])
+    output.show_scored(scorer, rates=True)
+    output.note(f"Wrote {rows:,} rows to {out}.")
+
+
+def _check_out(out: Path, inputs: Sequence[Path], overwrite: bool) -> None:
+    if out.suffix.lower() not in SUFFIXES:
+        raise UserError(f"--out must end in .csv or .parquet, got {out}.")
+    if out.is_dir() or (out.exists() and any(out.samefile(file.path) for file in expand(inputs))):
+        raise UserError(f"{out} is a folder or one of the input files. Choose another --out.")
+    if out.exists() and not overwrite:
+        raise UserError(f"{out} already exists. Choose another --out, or pass --overwrite.")

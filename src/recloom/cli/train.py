@@ -1,0 +1,76 @@
+"""`recloom train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from recloom.cli.arguments import Assignments, ConfigFile, Labels, TrainingFiles, ValidationFiles
+from recloom.cli.process import load
+from recloom.errors import UserError
+from recloom.models.catalog import DEFAULT_MODEL, MODELS
+
+_NAMES = (f"{name} (the default)" if name == DEFAULT_MODEL else name for name in MODELS)
+_MODELS = f"{', '.join(_NAMES)}, or module:Class."
+
+
+def train(
+    data: TrainingFiles = None,
+    out: Annotated[Path | None, Option(metavar="RUN", help="The folder to create.")] = None,
+    labels: Labels = None,
+    config: ConfigFile = None,
+    assignments: Assignments = None,
+    valid: ValidationFiles = None,
+    model: Annotated[str | None, Option(metavar="NAME", help=_MODELS)] = None,
+    epochs: Annotated[int | None, Option(metavar="N", help="The most epochs to run.")] = None,
+    batch_size: Annotated[int | None, Option(metavar="N", help="Rows per step.")] = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Seeds weights, order and dropout.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="cpu, cuda or cuda:N. [default: a GPU, if any]")
+    ] = None,
+    workers: Annotated[
+        int | None, Option(metavar="N", help="Shard the tables over so many processes.")
+    ] = None,
+    checkpoint_every: Annotated[
+        int | None, Option(metavar="STEPS", help="Save this often, as well as after validations.")
+    ] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from RUN's newest checkpoint, if it has one.")
+    ] = False,
+    init_from: Annotated[
+        str | None, Option(metavar="RUN", help="Start from this run's weights and vocabularies.")
+    ] = None,
+    profile: Annotated[
+        bool, Option("--profile", help="Trace 20 steps, for `recloom trace` and the report.")
+    ] = False,
+    record_workload: Annotated[
+        bool, Option("--record-workload", help="Summarise the lookups, for `recloom replay`.")
+    ] = False,
+) -> None:
+    """Train a model, and keep the best one in a new folder."""
+    load("recloom.cli.train_progress")
+    from recloom.artifact.run_folder import check_run_folder
+    from recloom.cli.train_progress import run_training
+    from recloom.job.config.continuing import job_config
+
+    if out is None:
+        raise UserError("No run folder. Name one to create with --out.")
+    flags = {
+        "data.train": data or None,
+        "data.valid": valid or None,
+        "data.labels": labels or None,
+        "model.name": model,
+        "training.epochs": epochs,
+        "training.batch_size": batch_size,
+        "training.seed": seed,
+        "training.init_from": init_from,
+        "sharding.workers": workers,
+        "run.device": device,
+        "run.checkpoint_every": checkpoint_every,
+        "run.profile": profile or None,
+        "run.record_workload": record_workload or None,
+    }
+    check_run_folder(out, resume)
+    run_training(job_config(out, resume, config, assignments or (), flags), out, resume)

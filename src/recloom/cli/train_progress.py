@@ -1,0 +1,133 @@
+"""What `recloom train` says as it goes, and when it is cut short."""
+
+import shlex
+import signal
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from rich.table import Table
+
+from recloom._io.units import bytes_text
+from recloom.artifact import layout
+from recloom.artifact.run_folder import has_checkpoint, is_run
+from recloom.cli import output
+from recloom.cli.process import keep_freed_memory, load
+from recloom.errors import UserError
+from recloom.features.roles.catalog import ROLES
+from recloom.job.config.stages import Config
+from recloom.job.training import launch
+from recloom.job.training.inputs import Inputs
+from recloom.job.training.job import TrainingJob
+
+if TYPE_CHECKING:
+    from recloom.sharding import Plan
+
+
+class _Listener:
+    def __init__(self, begun: bool) -> None:
+        self._begun = begun
+        self.stop_spinner: Callable[[], None] = lambda: None
+
+    def reading(self) -> AbstractContextManager[object]:
+        self.stop_spinner()
+        return output.working("Reading the data")
+
+    def on_inputs(self, inputs: Inputs) -> None:
+        if not self._begun:
+            _show_columns(inputs)
+
+    def note(self, text: str) -> None:
+        self.stop_spinner()
+        output.note(text)
+
+    def warn(self, text: str) -> None:
+        self.note(f"Warning: {text}")
+
+    def on_planned(self, plan: "Plan") -> None:
+        described = plan.describe()
+        kinds = Counter(table["placement"] for table in described["tables"])
+        most = max(rank["memory_bytes"] for rank in described["ranks"])
+        output.note(
+            f"{plan.ranks} ranks, each with at most {bytes_text(most)} of tables and their state. "
+            f"Placements: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}."
+        )
+
+
+def _show_columns(inputs: Inputs) -> None:
+    table = Table("Column", "Role", "Why", box=None, pad_edge=False)
+    config = inputs.config
+    for name in config.labels:
+        table.add_row(output.printable(name), "label", output.printable(inputs.reasons[name]))
+    if config.data.weight:
+        table.add_row(output.printable(config.data.weight), "weight", "")
+    for name, column in config.columns.items():
+        table.add_row(output.printable(name), column.role, output.printable(inputs.reasons[name]))
+    output.console(stderr=True).print(table)
+    first, *others = ROLES
+    output.note(f"To change a role: --set columns.NAME={first} (or {', '.join(others)})\n")
+
+
+def run_training(config: Config, out: Path, resume: bool) -> None:
+    keep_freed_memory()
+    listener = _Listener(begun := is_run(out))
+    job = TrainingJob(config, out, resume, listener)
+    leads = not job.place.rank
+    if resume and not begun and leads:
+        output.note(f"{out} has no run to resume, so this starts one.")
+    again = shlex.join(["recloom", "train", "--resume", "--out", str(out)])
+    again = f"torchrun ... -m {again}" if job.place.by_torchrun else again
+    with job.started(), output.working("Encoding the data", shown=leads) as listener.stop_spinner:
+        load("recloom.job.training.session")
+        from recloom._distributed.group import TOLD
+        from recloom.job.training import session
+        from recloom.sharding import RankError
+
+        try:
+            outcome = session.train(job)
+        except KeyboardInterrupt as error:
+            listener.stop_spinner()
+            _interrupted(error, out, again, quiet=not leads)
+        except RankError as error:
+            listener.stop_spinner()
+            _abandoned(error, out, again, job.place)
+        except UserError as error:
+            if job.place.is_worker and TOLD in getattr(error, "__notes__", ()):
+                sys.exit(2)  # Rank 0 reports it.
+            raise
+    if not leads:
+        return
+    print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
+    output.show_metrics(outcome.config.tasks, outcome.metrics)
+    print(f"The model is in {out}, with a report in {out / layout.REPORT}.")
+    print(f"Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
+    if outcome.out_of_time:
+        output.note(f"Stopped at the time limit, run.max_minutes. To go on:\n  {again}")
+
+
+def _interrupted(error: KeyboardInterrupt, out: Path, again: str, quiet: bool) -> NoReturn:
+    from recloom.train import Interrupted
+
+    lines = [f"Error: {note}" for note in getattr(error, "__notes__", ())]
+    if isinstance(error, Interrupted) and error.saved:
+        lines.append(f"Interrupted and saved. To go on:\n  {again}")
+    elif has_checkpoint(out):
+        lines.append(f"Interrupted. To go on from the last checkpoint:\n  {again}")
+    else:
+        lines.append("Interrupted before the first checkpoint.")
+    if not quiet:
+        output.note("\n".join(lines))
+    causes = [error.signal] if isinstance(error, Interrupted) else error.args
+    sys.exit(128 + (signal.SIGTERM if signal.SIGTERM in causes else signal.SIGINT))
+
+
+def _abandoned(error: Exception, out: Path, again: str, place: launch.Place) -> NoReturn:
+    # Rank 0 speaks for its workers, unless it is the one that has gone.
+    if not place.is_worker or place.is_orphan():
+        output.note(f"Error: Rank {place.rank} stops. {error}")
+        if has_checkpoint(out):
+            output.note(f"To go on from the last checkpoint:\n  {again}")
+    sys.exit(1)

@@ -1,0 +1,175 @@
+"""Turning a file's cells into a model's inputs, the same way in training and afterwards."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from recloom._io.files import atomic, write_text
+from recloom.data.chunk import Chunk
+from recloom.data.threads import each
+from recloom.features.hashing import Buckets
+from recloom.features.labels import Scale
+from recloom.features.roles.base import Embedding, Role, Tables
+from recloom.features.roles.catalog import Column, make_roles
+from recloom.features.rows import Integers, Rows, Targets
+from recloom.features.settings import EncodingSettings
+from recloom.features.vocabulary import Vocabulary
+
+_DESCRIPTION, _VOCABULARIES = "encoder.json", "vocabularies.parquet"
+_COUNTED_AT_ONCE = 1 << 20
+
+
+class Feature(NamedTuple):
+    """One sparse input of a model."""
+
+    column: str
+    kind: str
+    table: str  # It is named after the feature that owns it.
+
+
+class Shape(NamedTuple):
+    """What a model and a loader need to know of an encoder."""
+
+    features: dict[str, str]  # This gives each one's table, in a batch's order.
+    table_rows: dict[str, int]
+    lists: list[str]  # These are the last of the features.
+    numbers: int
+    index_dtype: str
+    offset_dtype: str
+    scales: Sequence[Sequence[float]]  # Each label has a center and a spread.
+
+
+class Encoder:
+    """All that was learnt from the training rows about how to read the columns.
+
+    Stored weights depend on the order of the features: that of the columns, with the lists last.
+    """
+
+    FILES = (_DESCRIPTION, _VOCABULARIES)
+
+    def __init__(
+        self,
+        roles: Mapping[str, Role[Any]],
+        tables: Tables,
+        scales: Sequence[Scale],
+        settings: EncodingSettings,
+    ) -> None:
+        self.roles, self.tables, self.scales = roles, tables, scales
+        named = sorted(_named_embeddings(roles).items(), key=lambda entry: entry[1][1].is_list)
+        self.features = {
+            key: Feature(role.column, embedding.kind, role.table or key)
+            for key, (role, embedding) in named
+        }
+        self.shape = Shape(
+            {key: feature.table for key, feature in self.features.items()},
+            {self.features[key].table: embedding.rows for key, (_, embedding) in named},
+            [key for key, (_, embedding) in named if embedding.is_list],
+            sum(role.numbers for role in roles.values()),
+            settings.index_dtype,
+            settings.offset_dtype,
+            scales,
+        )
+        # These say where each column's numbers begin, and where its features lie.
+        counts = [role.numbers for role in roles.values()]
+        self._first_numbers = dict(zip(roles, np.cumsum(counts) - counts, strict=True))
+        self._places: dict[str, list[int]] = {name: [] for name in roles}
+        for place, feature in enumerate(self.features.values()):
+            self._places[feature.column].append(place)
+
+    def encode(self, chunk: Chunk, targets: Targets | None = None) -> Rows:
+        count, shape = len(chunk), self.shape
+        # They are filled by column, so that threads write far apart.
+        dense = np.empty((shape.numbers, count), np.float32)
+        ids = np.empty((len(shape.features) - len(shape.lists), count), shape.index_dtype)
+        lists: dict[int, tuple[Integers, Integers]] = {}
+
+        def encode_column(role: Role[Any]) -> None:
+            encoded, places = role.encode(chunk), self._places[role.column]
+            for place, numbers in enumerate(encoded.numbers, self._first_numbers[role.column]):
+                dense[place] = numbers
+            singles = len(encoded.ids)
+            for place, own in zip(places[:singles], encoded.ids, strict=True):
+                ids[place] = own
+            for place, (own, lengths) in zip(places[singles:], encoded.lists, strict=True):
+                lists[place] = own.astype(ids.dtype), np.append(0, lengths.cumsum())
+
+        each(encode_column, list(self.roles.values()), count)
+        in_order = [lists[place] for place in sorted(lists)]
+        return Rows(dense.T.copy(), ids.T.copy(), in_order, *targets or Targets.none(count))
+
+    def count_unseen(self, rows: Rows) -> dict[str, tuple[int, int]]:
+        """For each column with a vocabulary, count its ids and those that have no row."""
+        counts = {}
+        inputs = [*rows.ids.T, *(ids for ids, _ in rows.lists)]
+        for feature, ids in zip(self.features.values(), inputs, strict=True):
+            if len(ids) and isinstance(self.tables.get(feature.table), Vocabulary):
+                starts = range(0, len(ids), _COUNTED_AT_ONCE)
+                known = sum(np.count_nonzero(ids[at : at + _COUNTED_AT_ONCE]) for at in starts)
+                counts[feature.column] = len(ids), len(ids) - int(known)
+        return counts
+
+    def _description(self) -> dict[str, Any]:
+        description: dict[str, Any] = {"numbers": {}}
+        for name, role in self.roles.items():
+            if (state := role.state()) is not None:
+                description.setdefault(role.saved_under, {})[name] = state
+        return description | {
+            "features": {key: feature._asdict() for key, feature in self.features.items()},
+            "buckets": {n: t.rows for n, t in self.tables.items() if isinstance(t, Buckets)},
+            "scales": self.scales,
+        }
+
+    def save(self, folder: Path) -> None:
+        """docs/shipping.md describes these files, for those who encode rows themselves."""
+        write_text(folder / _DESCRIPTION, json.dumps(self._description()))
+        schema = pa.schema({"table": pa.string(), "ids": pa.large_list(pa.large_string())})
+        with (
+            atomic(folder / _VOCABULARIES) as path,
+            path.open("wb") as file,
+            pq.ParquetWriter(
+                file, schema, write_page_checksum=True, use_dictionary=False
+            ) as writer,
+        ):
+            for name, table in self.tables.items():
+                if isinstance(table, Vocabulary):
+                    ids = pa.LargeListArray.from_arrays([0, len(table)], table.ids)
+                    writer.write_table(pa.table([[name], ids], schema=schema))
+
+    @classmethod
+    def load(
+        cls, folder: Path, columns: Mapping[str, Column], settings: EncodingSettings
+    ) -> "Encoder":
+        saved: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_bytes())
+        with (folder / _VOCABULARIES).open("rb") as file:
+            stored = pq.ParquetFile(file, page_checksum_verification=True).read()
+        tables: Tables = {
+            name.as_py(): Vocabulary(ids.values)
+            for name, ids in zip(stored["table"], stored["ids"], strict=True)
+        }
+        tables |= {name: Buckets(rows) for name, rows in saved["buckets"].items()}
+        roles = make_roles(columns, settings, tables)
+        for name, role in roles.items():
+            if name in saved.get(role.saved_under, ()):
+                role.load_state(saved[role.saved_under][name])
+        encoder = cls(roles, tables, [Scale(*scale) for scale in saved["scales"]], settings)
+        own = encoder._description()
+        # The order counts, since it is that of the model's inputs.
+        if any(list(own[x].items()) != list(saved[x].items()) for x in ("features", "numbers")):
+            raise ValueError(f"the config's columns are not those of {_DESCRIPTION}")
+        return encoder
+
+
+def _named_embeddings(roles: Mapping[str, Role[Any]]) -> dict[str, tuple[Role[Any], Embedding]]:
+    named: dict[str, tuple[Role[Any], Embedding]] = {}
+    for name, role in roles.items():
+        for place, embedding in enumerate(role.embeddings()):
+            key = f"{name} {embedding.kind}" if place else name
+            while place and (key in roles or key in named):
+                key += "_"
+            named[key] = role, embedding
+    return named

@@ -1,0 +1,52 @@
+"""Hashes of ids that are the same in every process and version."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from recloom._native.compiler import loop
+from recloom.data.buffers import Bytes, Integers, buffers_of
+from recloom.features.sampling import mixed
+
+_ONES = 0xFFFFFFFF
+_CRC_TABLE = np.array([zlib.crc32(bytes([byte]), _ONES) ^ _ONES for byte in range(256)], np.int64)
+
+
+@loop
+def _crc32(data: Bytes, offsets: Integers, table: Integers, codes: Integers) -> None:
+    for index in range(len(codes)):
+        code = 0xFFFFFFFF
+        for position in range(offsets[index], offsets[index + 1]):
+            code = table[(code ^ data[position]) & 255] ^ (code >> 8)
+        codes[index] = code ^ 0xFFFFFFFF
+
+
+@loop
+def _fnv(data: Bytes, offsets: Integers, codes: Integers) -> None:
+    for index in range(len(codes)):
+        code = -0x340D631B7BDDDCDB
+        for position in range(offsets[index], offsets[index + 1]):
+            code = (code ^ data[position]) * 0x100000001B3
+        codes[index] = code
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """Stands in for a vocabulary. Every language has CRC-32, so a server can match it."""
+
+    rows: int
+
+    def look_up(self, ids: pa.Array) -> Integers:
+        codes = np.empty(len(ids), np.int64)
+        _crc32(*buffers_of(ids), _CRC_TABLE, codes)
+        return codes % self.rows
+
+
+def wide_hash(ids: pa.Array) -> NDArray[np.uint64]:
+    """For where two ids must not be taken for one."""
+    codes = np.empty(len(ids), np.int64)
+    _fnv(*buffers_of(ids), codes)
+    return mixed(codes.view(np.uint64))

@@ -1,0 +1,93 @@
+"""Giving each column a role, from a sample of all the training files."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from pydantic import BaseModel
+
+from recloom.data.chunk import Skipped
+from recloom.data.source import Source
+from recloom.data.threads import each
+from recloom.features.kinds import Guess
+from recloom.features.roles.catalog import ROLES, Column
+from recloom.features.roles.ids import Id
+from recloom.features.roles.ignored import Ignored
+from recloom.features.roles.numbers import Number
+from recloom.features.sample import ColumnSample, Sample
+from recloom.features.settings import TargetSettings
+
+CONFIGURED = "as configured"
+
+
+class Findings(BaseModel):
+    columns: dict[str, Column]  # These are all but the labels and the weight, in the files' order.
+    reasons: dict[str, str]
+    label_values: dict[str, dict[str, int]]  # A label's kind is guessed from these counts.
+
+
+def infer(
+    sources: Sequence[Source],
+    targets: TargetSettings,
+    columns: Mapping[str, Column],
+    known_labels: Collection[str],
+    skipped: Skipped,
+) -> Findings:
+    """What `columns` states is taken as it is. If nothing is left open, no file is read."""
+    outputs = {*targets.labels, targets.weight}
+    names = list(dict.fromkeys(n for source in sources for n in source.columns if n not in outputs))
+    guesses = _given(sources, columns)
+    unknown = [name for name in names if name not in guesses]
+    partial = [name for name, column in columns.items() if _is_partial(column)]
+    for source in sources:
+        source.require(unknown + partial, "(another of the files has it)")
+    label_values: dict[str, dict[str, int]] = {}
+    if unknown or partial or set(known_labels) != set(targets.labels):
+        # A list may turn out to repeat the ids of one of these.
+        ids = [name for name in names if name in guesses and guesses[name].kind == Id.name]
+        sampled = list(dict.fromkeys(unknown + partial + ids))
+        sample = Sample(sources, sampled, targets.labels, skipped)
+        found = each(guess_role, [sample.columns[name] for name in unknown], sample.rows)
+        guesses |= zip(unknown, found, strict=True)
+        if targets.group in unknown and guesses[targets.group].kind == Number.name:
+            guesses[targets.group] = Guess(Id.name, "groups the rows")
+        for name in partial:
+            guesses[name] = columns[name].kind.complete(guesses[name], sample.columns[name])
+        for role in ROLES.values():
+            guesses |= role.revise(guesses, sample.columns, unknown)
+        label_values = {name: dict(counts) for name, counts in sample.labels.items()}
+    return Findings(
+        columns={name: as_column(guesses[name]) for name in names},
+        reasons={name: guesses[name].reason for name in names},
+        label_values=label_values,
+    )
+
+
+def guess_role(sample: ColumnSample) -> Guess:
+    stored = sample.stored_type is not None
+    for role in ROLES.by_precedence():
+        if guess := role.guess_stored(sample) if stored else role.guess(sample):
+            return guess
+    return Guess(Ignored.name, f"{sample.stored_type} is not supported")
+
+
+def as_column(guess: Guess) -> Column:
+    return Column.model_validate({"role": guess.kind, **guess.options})
+
+
+def _given(sources: Sequence[Source], columns: Mapping[str, Column]) -> dict[str, Guess]:
+    """Collect the roles that need no look at the cells. Later ones overrule earlier ones."""
+    guesses = {
+        name: Guess(Ignored.name, "a data frame's index")
+        for source in sources
+        for name in source.index_columns
+    }
+    for name, column in columns.items():
+        if column.table:
+            guesses[column.table] = Guess(Id.name, f"{name} shares its table")
+    for name, column in columns.items():
+        options = column.model_dump(exclude={"role"}, exclude_unset=True)
+        guesses[name] = Guess(column.role, CONFIGURED, options)
+    return guesses
+
+
+def _is_partial(column: Column) -> bool:
+    return not column.model_fields_set >= {"role", *column.kind.inferred_options}

@@ -1,0 +1,147 @@
+"""Reading what a row is judged by: its labels, its weight and its group.
+
+`recloom.tasks` has a class for each kind of label. It builds on `LabelReader`, which is all that
+the preparation of data needs to know of it.
+"""
+
+import itertools
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recloom.data.cells.ids import read_ids
+from recloom.data.cells.numbers import WRITTEN, read_numbers, read_weights
+from recloom.data.cells.text import MISSING_WORDS, as_numpy, as_text, matches, read_text
+from recloom.data.chunk import Chunk
+from recloom.data.names import setting
+from recloom.errors import UserError
+from recloom.features.hashing import wide_hash
+from recloom.features.kinds import Kind, OptionsT
+from recloom.features.quantiles import Floats
+from recloom.features.rows import Targets
+
+USUAL_WORDS = dict.fromkeys(["1", "+1", "true", "t", "yes", "y"], 1.0)
+USUAL_WORDS |= dict.fromkeys(["0", "-1", "false", "f", "no", "n"], 0.0)
+
+
+class Moments(NamedTuple):
+    """A label's weighted statistics over the training rows."""
+
+    mean: float
+    deviation: float
+    zeros: int  # These two count rows whose weight is above 0.
+    ones: int
+    weighted: bool
+
+
+class Scale(NamedTuple):
+    """A model's output stands for `center + spread * output`, before the task's link."""
+
+    center: float
+    spread: float
+
+
+class LabelReader(Kind[OptionsT]):
+    @abstractmethod
+    def read(self, chunk: Chunk) -> Floats:
+        """Give each row's label, or NaN if it has none."""
+
+    @abstractmethod
+    def baseline(self, moments: Moments) -> Scale:
+        """Give the scale at which an output of 0 is the best constant prediction.
+
+        An untrained model then starts at the average, which spares a rare label its first epochs.
+        """
+
+
+@dataclass(frozen=True)
+class TargetReader:
+    labels: Sequence[LabelReader[Any]]
+    weight: str = ""
+    group: str = ""
+
+    @property
+    def columns(self) -> list[str]:
+        names = (*(label.column for label in self.labels), self.weight, self.group)
+        return [name for name in names if name]
+
+    def read(self, chunk: Chunk) -> tuple[Chunk, Targets]:
+        """Give the rows that have a label, and their targets. The others are not read further."""
+        values = np.empty((len(chunk), len(self.labels)), np.float32)
+        for place, label in enumerate(self.labels):
+            values[:, place] = label.read(chunk)
+        kept = np.isnan(values).sum(1) < values.shape[1]
+        chunk = chunk.only(kept)
+        targets = Targets.none(len(chunk))._replace(labels=values[kept])
+        if self.weight:
+            targets = targets._replace(weights=read_weights(chunk, self.weight)[:, None])
+        if self.group:
+            groups = wide_hash(read_ids(chunk, self.group)).view(np.int64)
+            targets = targets._replace(groups=groups[:, None])
+        return chunk, targets
+
+
+def _compared(value: str) -> str:
+    """Spell a configured value as cells are spelt when they are compared with it."""
+    return str(as_text(pa.array([value]))[0].as_py()).lower()
+
+
+def read_amounts(chunk: Chunk, name: str, decimal: str) -> Floats:
+    amounts = read_numbers(chunk, name, decimal, section="labels")
+    if (bad := np.abs(amounts) > 1e30).any():
+        raise chunk.bad(name, bad, "is too large to predict. Mend or empty the cell")
+    return amounts
+
+
+def read_classes(chunk: Chunk, name: str, positive: str, negative: str) -> Floats:
+    """Give 1 and 0 for the values that are named, or for the usual words if none is."""
+    encoded = pc.dictionary_encode(read_text(chunk, name))
+    values, codes = [x.lower() for x in encoded.dictionary.to_pylist()], as_numpy(encoded.indices)
+    named = {_compared(x): y for x, y in ((positive, 1.0), (negative, 0.0)) if x}
+    if not named and {"0", "-1"} <= set(values):
+        options = (setting(name, "regression", "", "labels"), _naming(name, "1"))
+        problem = (
+            "stands beside 0, so it may mean negative or missing. Empty such cells if they are "
+            f"missing; or add {options[0]}, or {options[1]}"
+        )
+        raise UserError(chunk.describe(name, codes == values.index("-1"), problem))
+    # Among actions such as "view" and "buy", "none" is one more.
+    missing = set(MISSING_WORDS) - ({"none"} if len(named) == 1 else set())
+    known = dict.fromkeys(missing, np.nan) | (named or USUAL_WORDS)
+    others = 1 - next(iter(named.values())) if len(named) == 1 else -1.0
+    classes = np.array([known.get(value, others) for value in values], np.float64).take(codes)
+    if (bad := classes < 0).any():
+        problem = (
+            f"is neither {positive!r} nor {negative!r}. Mend or empty the cell, or "
+            f"name this file's values, as in {_naming(name, 'VALUE')}"
+            if named
+            else "is not a label such as 0 and 1, or no and yes. Mend or empty the cell, or add "
+            f"{_naming(name, 'VALUE')} or, for amounts, {setting(name, 'regression', '', 'labels')}"
+        )
+        raise chunk.bad(name, bad, problem)
+    return classes
+
+
+def _naming(name: str, positive: str) -> str:
+    return setting(name, positive, "positive", "labels")
+
+
+def nearly_all(values: Counter[str], chosen: Collection[str]) -> bool:
+    """Say whether all but a few of the values, in lower case, are among the chosen ones.
+
+    Those few are mistakes, which reading reports with their lines.
+    """
+    count = sum(count for value, count in values.items() if value.lower() in chosen)
+    return count >= 0.99 * values.total()
+
+
+def numbers_among(values: Iterable[str]) -> set[str]:
+    lower = [value.lower() for value in values]
+    numeric = matches(pa.array(lower, pa.large_string()), "|".join(WRITTEN.values()))
+    return set(itertools.compress(lower, numeric))

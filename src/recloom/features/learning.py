@@ -1,0 +1,104 @@
+"""Learning an encoder from the training rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recloom.data.chunk import Chunk, Mask
+from recloom.data.threads import each
+from recloom.features.encoder import Encoder
+from recloom.features.labels import Moments, TargetReader
+from recloom.features.roles.base import Role, Tables
+from recloom.features.roles.catalog import Column, make_roles
+from recloom.features.rows import Targets
+from recloom.features.sampling import Reservoir
+from recloom.features.settings import EncodingSettings
+
+_SAMPLE_CELLS, _MIN_ROWS, _MAX_ROWS = 20_000_000, 10_000, 200_000
+
+
+class Learner:
+    """With an `earlier` encoder, the labels keep their scales and each role builds on its own."""
+
+    def __init__(
+        self,
+        columns: Mapping[str, Column],
+        targets: TargetReader,
+        settings: EncodingSettings,
+        earlier: Encoder | None,
+    ) -> None:
+        self._targets, self._settings, self._earlier = targets, settings, earlier
+        self._tables: Tables = {}
+        self._roles = make_roles(columns, settings, self._tables)
+        # The columns that share a table must take turns, so each such group is one thread's work.
+        groups: dict[str, list[Role[Any]]] = {}
+        for role in self._roles.values():
+            role.start(self._earlier_role(role))
+            groups.setdefault(role.table or role.column, []).append(role)
+        self._groups = list(groups.values())
+        self._sampled = [role for role in self._roles.values() if role.takes_sample]
+        size = np.clip(_SAMPLE_CELLS // max(len(self._sampled), 1), _MIN_ROWS, _MAX_ROWS)
+        self._sample = Reservoir(int(size))
+        self._moments = _RunningMoments(len(targets.labels))
+        self._rows = 0
+
+    def _earlier_role(self, role: Role[Any]) -> Role[Any] | None:
+        return None if self._earlier is None else self._earlier.roles[role.column]
+
+    def add(self, chunk: Chunk, targets: Targets, training: Mask) -> None:
+        self._moments.add(targets, training)
+        self._rows += len(chunk)
+
+        def count(group: list[Role[Any]]) -> None:
+            for role in group:
+                role.count(chunk, training)
+
+        each(count, self._groups, len(chunk))
+        chosen = training.copy()
+        chosen[training] = self._sample.offer(int(training.sum()))
+        self._sample.add(each(lambda role: role.sample(chunk, chosen), self._sampled, len(chunk)))
+
+    def finish(self) -> Encoder:
+        # A baseline also refuses a label from which nothing can be learnt.
+        scales = [
+            label.baseline(self._moments.of(place, bool(self._targets.weight)))
+            for place, label in enumerate(self._targets.labels)
+        ]
+        samples: dict[Role[Any], pa.Array] = dict(
+            zip(self._sampled, self._sample.columns(), strict=True)
+        )
+
+        def learn(group: list[Role[Any]]) -> None:
+            for role in group:
+                role.learn(samples.get(role, pa.nulls(0)), self._earlier_role(role))
+
+        each(learn, self._groups, self._rows)
+        kept = scales if self._earlier is None else self._earlier.scales
+        return Encoder(self._roles, self._tables, kept, self._settings)
+
+
+class _RunningMoments:
+    """Merges each chunk's statistics by Chan's formula, which large means do not disturb."""
+
+    def __init__(self, labels: int) -> None:
+        # The rows hold each label's weight, weighted mean and sum of squared deviations.
+        self._moments = np.zeros((3, labels))
+        self._classes = np.zeros((2, labels), np.int64)
+
+    def add(self, targets: Targets, training: Mask) -> None:
+        labels = targets.labels[training].astype(np.float64)
+        weights = ~np.isnan(labels) * targets.weights[training].prod(1, np.float64, keepdims=True)
+        labels = np.nan_to_num(labels)
+        self._classes += [((labels == value) & (weights > 0)).sum(0) for value in (0, 1)]
+        weight, (before, center, _) = weights.sum(0), self._moments
+        mean = (weights * labels).sum(0) / weight.clip(1e-300)
+        part = weight / (before + weight).clip(1e-300)
+        squares = (weights * (labels - mean) ** 2).sum(0) + (mean - center) ** 2 * before * part
+        self._moments += [weight, (mean - center) * part, squares]
+
+    def of(self, place: int, weighted: bool) -> Moments:
+        weight, mean, squares = self._moments[:, place].tolist()
+        zeros, ones = self._classes[:, place].tolist()
+        return Moments(mean, (squares / weight) ** 0.5 if squares else 0.0, zeros, ones, weighted)

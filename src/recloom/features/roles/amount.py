@@ -1,0 +1,59 @@
+"""The base of the roles whose cells are points on a scale."""
+
+from abc import abstractmethod
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from recloom.data.cells.text import as_numpy
+from recloom.data.chunk import Chunk
+from recloom.features.kinds import OptionsT
+from recloom.features.quantiles import Floats, Quantiles, binned
+from recloom.features.roles.base import Embedding, Encoded, Role
+
+
+class Amount(Role[OptionsT]):
+    """An amount becomes its rank among the training rows, and a coarse and a fine quantile bin."""
+
+    numbers = 1
+    takes_sample = True
+    saved_under = "numbers"
+    quantiles: Quantiles
+
+    @abstractmethod
+    def read(self, chunk: Chunk) -> Floats:
+        """A missing amount is NaN."""
+
+    def learn(self, sample: pa.Array, earlier: Self | None) -> None:
+        if earlier is None:
+            self.quantiles = Quantiles.fit(as_numpy(sample), self.settings.bins)
+        else:
+            self.quantiles = earlier.quantiles
+
+    @property
+    def is_embedded(self) -> bool:
+        return bool(self.settings.bins)
+
+    def _edges(self) -> dict[str, Floats]:
+        if not self.settings.bins:
+            return {}
+        coarse, fine = self.quantiles.edges, self.quantiles.fine_edges
+        return {"bins": coarse, "fine_bins": fine} if len(fine) else {"bins": coarse}
+
+    def embeddings(self) -> list[Embedding]:
+        # There is one bin more than there are edges, and a row for missing amounts.
+        return [Embedding(kind, len(edges) + 2) for kind, edges in self._edges().items()]
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        return self.encode_amounts(self.read(chunk))
+
+    def encode_amounts(self, amounts: Floats) -> Encoded:
+        bins = [binned(edges, amounts) for edges in self._edges().values()]
+        return Encoded([self.quantiles.scaled(amounts)], bins)
+
+    def state(self) -> dict[str, Any]:
+        return {field: array.tolist() for field, array in vars(self.quantiles).items()}
+
+    def load_state(self, state: Any) -> None:
+        self.quantiles = Quantiles(**{field: np.array(x, float) for field, x in state.items()})

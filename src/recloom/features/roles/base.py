@@ -1,0 +1,141 @@
+"""What a column's role must do."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import pyarrow as pa
+
+from recloom.data.chunk import Chunk, Mask
+from recloom.features.hashing import Buckets
+from recloom.features.kinds import Guess, Kind, OptionsT
+from recloom.features.quantiles import Floats
+from recloom.features.rows import Integers
+from recloom.features.sample import ColumnSample
+from recloom.features.settings import EncodingSettings
+from recloom.features.vocabulary import Vocabulary
+
+# The columns of one encoder share this, since several of them may read one table.
+Tables = dict[str, Vocabulary | Buckets]
+
+
+class Embedding(NamedTuple):
+    """One of the sparse features that a column becomes."""
+
+    kind: str  # It names the feature, and is stored.
+    rows: int
+    is_list: bool = False
+
+
+class Encoded(NamedTuple):
+    """A column's part of some rows. `ids` and `lists` are in the order of its embeddings."""
+
+    numbers: Sequence[Floats] = ()
+    ids: Sequence[Integers] = ()
+    lists: Sequence[tuple[Integers, Integers]] = ()  # Each is all its ids, and each row's length.
+
+
+class Role(Kind[OptionsT]):
+    """Infers, learns, encodes and saves one kind of input column.
+
+    Only `read`, `embeddings` and `encode` are required. What `encode` gives for a row must depend
+    on nothing but that row and what `state` saves.
+
+    Attributes:
+        becomes: What the model gets, in words for the docs.
+        is_input: False for the role whose columns are never read.
+        numbers: How many dense inputs the column becomes.
+        inferred_options: The options that `complete` fills in if a config leaves them out.
+        takes_sample: Whether `learn` needs a sample of the training rows.
+        saved_under: The part of encoder.json that holds the `state`.
+    """
+
+    becomes: ClassVar[str]
+    is_input: ClassVar[bool] = True
+    numbers: int = 0
+    inferred_options: ClassVar[tuple[str, ...]] = ()
+    takes_sample: ClassVar[bool] = False
+    saved_under: ClassVar[str] = "states"
+
+    def __init__(
+        self, column: str, options: OptionsT, settings: EncodingSettings, tables: Tables
+    ) -> None:
+        super().__init__(column, options)
+        self.settings, self.tables = settings, tables
+
+    # Inferring.
+
+    @classmethod
+    def guess(cls, sample: ColumnSample) -> Guess | None:
+        """Claim a column of single values, or leave it to the next role."""
+        return None
+
+    @classmethod
+    def guess_stored(cls, sample: ColumnSample) -> Guess | None:
+        """Claim a column that has a `stored_type`, such as a list or a timestamp."""
+        return None
+
+    @classmethod
+    def complete(cls, configured: Guess, sample: ColumnSample) -> Guess:
+        """Fill in what a config has left open about a column."""
+        return configured
+
+    @classmethod
+    def revise(
+        cls,
+        guesses: Mapping[str, Guess],
+        samples: Mapping[str, ColumnSample],
+        free: Collection[str],
+    ) -> dict[str, Guess]:
+        """Give new guesses for some of the `free` columns, now that every column has a role."""
+        return {}
+
+    def check(self, roles: Mapping[str, "Role[Any]"]) -> None:
+        """Refuse options that do not fit the other columns."""
+
+    # Learning. `earlier` is the same column of a model whose weights training starts from.
+
+    @property
+    def table(self) -> str:
+        """The entry of `tables` that this column reads, if any."""
+        return ""
+
+    def start(self, earlier: Self | None) -> None:
+        """Get ready for the first chunk."""
+
+    def count(self, chunk: Chunk, training: Mask) -> None:
+        """Look at all the training rows of a chunk."""
+
+    def sample(self, chunk: Chunk, chosen: Mask) -> pa.Array:
+        """Give what `learn` should see of the chosen rows."""
+        return pa.array(self.read(chunk)[chosen])
+
+    def learn(self, sample: pa.Array, earlier: Self | None) -> None:
+        """Finish, after the last chunk. The sample is empty unless the role `takes_sample`."""
+
+    # Encoding.
+
+    @abstractmethod
+    def read(self, chunk: Chunk) -> Any:
+        """Give the column's values, or raise `chunk.bad(...)` for the rows that are malformed."""
+
+    @property
+    def is_embedded(self) -> bool:
+        """Whether `embeddings` will give any. It is asked before anything is learnt."""
+        return True
+
+    @abstractmethod
+    def embeddings(self) -> list[Embedding]:
+        """The first is named after the column, and the others also after their kinds."""
+
+    @abstractmethod
+    def encode(self, chunk: Chunk) -> Encoded: ...
+
+    # Saving. The encoder saves `tables` itself.
+
+    def state(self) -> Any:
+        """Give what was learnt in a form that suits JSON, or None if there is nothing."""
+        return None
+
+    def load_state(self, state: Any) -> None:
+        """Take back what `state` gave."""

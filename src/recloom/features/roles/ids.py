@@ -1,0 +1,55 @@
+"""A column with one id in each row."""
+
+import pyarrow as pa
+
+from recloom.data.cells.ids import read_ids
+from recloom.data.chunk import Chunk, Mask
+from recloom.data.names import is_named_like_an_id
+from recloom.features.kinds import Guess
+from recloom.features.roles.base import Embedding, Encoded
+from recloom.features.roles.ignored import Ignored
+from recloom.features.roles.lists import List
+from recloom.features.roles.lookup import Lookup, TableOptions
+from recloom.features.sample import ColumnSample, distinct
+
+
+class Id(Lookup[TableOptions]):
+    name = "id"
+    precedence = 100  # Anything can be an id, so this takes what the others have left.
+    inferred_for = (
+        "Text. Whole numbers, if named like an id (`user_id`, `movieId`, `zip`, `item`) or spelt "
+        "like one (leading zeros, 16 digits)"
+    )
+    becomes = "An embedding"
+    examples = ("u17", "007", "Paris, Texas", "68fd1e64")
+
+    @classmethod
+    def guess(cls, sample: ColumnSample) -> Guess:
+        text = sample.text
+        # A sample with a share of the rows has the square of that share of their repeated pairs.
+        repeats = (len(text) - distinct(text)) * (sample.rows / max(len(sample.cells), 1)) ** 2
+        if len(text) > 1 and repeats < 0.01 * len(text):
+            return Guess(Ignored.name, f"different in {'nearly ' * bool(repeats)}every row")
+        if sample.first_word is not None:
+            return Guess(cls.name, "text")
+        named = is_named_like_an_id(sample.name)
+        return Guess(cls.name, "named like an id" if named else "spelt like an id")
+
+    @classmethod
+    def complete(cls, configured: Guess, sample: ColumnSample) -> Guess:
+        """A column that is given only `table` or `buckets` may hold ids, or lists of them."""
+        if sample.listed_ids is not None or List.guess(sample):
+            return List.complete(configured._replace(kind=List.name), sample)
+        return configured
+
+    def read(self, chunk: Chunk) -> pa.Array:
+        return read_ids(chunk, self.column)
+
+    def ids(self, chunk: Chunk, rows: Mask) -> tuple[pa.Array, Mask]:
+        return self.read(chunk), rows
+
+    def embeddings(self) -> list[Embedding]:
+        return [Embedding("id", self.tables[self.table].rows)]
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        return Encoded(ids=[self.tables[self.table].look_up(self.read(chunk))])

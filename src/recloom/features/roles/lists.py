@@ -1,0 +1,149 @@
+"""A column with any number of ids in each row, such as tags or a user's history."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Annotated
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import Field
+
+from recloom.data.cells.ids import BRACKETS_PATTERN, read_lists, split
+from recloom.data.cells.numbers import NUMBER_PATTERN
+from recloom.data.cells.text import as_numpy, content_of
+from recloom.data.chunk import Chunk, Mask
+from recloom.data.names import words_of
+from recloom.features.kinds import Guess
+from recloom.features.roles.base import Embedding, Encoded
+from recloom.features.roles.ignored import Ignored
+from recloom.features.roles.lookup import Lookup, TableOptions
+from recloom.features.rows import Integers
+from recloom.features.sample import ColumnSample, distinct, share
+
+_SEPARATORS = "|;,^ "
+_HISTORY_NAME = re.compile(r"\b(hist|seq|prev|past|recent|last|click|view|watch|bought|seen)")
+
+
+class ListOptions(TableOptions):
+    separator: Annotated[str, Field(min_length=1)] = "|"
+    """list: what divides the ids of one that is written as text."""
+
+
+class List(Lookup[ListOptions]):
+    name = "list"
+    Options = ListOptions
+    spelling = inferred_options = ("separator",)
+    precedence = 70  # "1,5" is a number, and "1 May 2024" a time.
+    inferred_for = (
+        "Parquet and JSON lists; text in brackets; ids divided by `|`, `;`, `,`, `^` or spaces"
+    )
+    becomes = "The mean of its ids' embeddings"
+    examples = ("comedy|drama", "drama", "war|comedy|crime")
+
+    @classmethod
+    def guess(cls, sample: ColumnSample) -> Guess | None:
+        text = sample.text
+        if (content := content_of(text)).isalnum():
+            return None
+        if share(text, r"""^\[?\s*\{\s*["'].*["']\s*:""") > 0.5:
+            return Guess(Ignored.name, "nested objects are not supported")
+        if share(text, BRACKETS_PATTERN) == 1:
+            return cls._of_ids(split(text, "|")[0], "lists in brackets", "|")
+        for separator in (mark for mark in _SEPARATORS if mark.encode() in content):
+            ids, _ = split(text, separator)
+            if _divides(separator, text, ids):
+                return cls._of_ids(ids, f"ids divided by {separator!r}", separator)
+        return None
+
+    @classmethod
+    def guess_stored(cls, sample: ColumnSample) -> Guess | None:
+        if sample.listed_ids is None:
+            return None
+        # The separator is for those of the files that write the lists as text.
+        return cls._of_ids(sample.listed_ids, "stored as a list", _likeliest_separator(sample.text))
+
+    @classmethod
+    def _of_ids(cls, ids: pa.Array, reason: str, separator: str) -> Guess:
+        if share(ids, r"^-?\d*\.\d") and share(ids, NUMBER_PATTERN) == 1:
+            return Guess(Ignored.name, "lists of fractions are not supported")
+        return Guess(cls.name, reason, {"separator": separator})
+
+    @classmethod
+    def complete(cls, configured: Guess, sample: ColumnSample) -> Guess:
+        separator = _likeliest_separator(sample.cells)
+        return configured._replace(options={**configured.options, "separator": separator})
+
+    @classmethod
+    def revise(
+        cls,
+        guesses: Mapping[str, Guess],
+        samples: Mapping[str, ColumnSample],
+        free: Collection[str],
+    ) -> dict[str, Guess]:
+        """A list that repeats another column's ids, as a history does, shares its table."""
+        owners = [
+            sample
+            for name, sample in samples.items()
+            if guesses[name].kind == "id" and not guesses[name].options.get("table")
+        ]
+        shared = {}
+        for name in free:
+            kind, reason, options = guesses[name]
+            if kind != cls.name:
+                continue
+            ids = samples[name].listed_ids or split(samples[name].cells, options["separator"])[0]
+            scores = {owner.name: _likeness(name, ids, owner.name, owner.cells) for owner in owners}
+            if scores and scores[table := max(scores, key=scores.__getitem__)] > 0.5:
+                reason = f"{reason}; shares the table of {table}"
+                shared[name] = Guess(kind, reason, {**options, "table": table})
+        return shared
+
+    def read(self, chunk: Chunk) -> tuple[pa.Array, Integers]:
+        return read_lists(chunk, self.column, self.options.separator)
+
+    def ids(self, chunk: Chunk, rows: Mask) -> tuple[pa.Array, Mask]:
+        ids, lengths = self.read(chunk)
+        return ids, rows.repeat(lengths)
+
+    def embeddings(self) -> list[Embedding]:
+        return [Embedding("list", self.tables[self.table].rows, is_list=True)]
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        ids, lengths = self.read(chunk)
+        return Encoded(lists=[(self.tables[self.table].look_up(ids), lengths)])
+
+
+def _likeliest_separator(text: pa.Array) -> str:
+    """The column is known to hold lists, so the first mark that occurs at all is taken."""
+    content = content_of(text)
+    return next((mark for mark in _SEPARATORS if mark.encode() in content), "|")
+
+
+def _divides(separator: str, text: pa.Array, ids: pa.Array) -> bool:
+    """Decide whether the mark stands between ids, or is just a part of them."""
+    if share(ids, r"^\d+$") == 1:
+        return True
+    if separator == "|":
+        return share(text, r"\|") >= 0.01
+    if separator == " ":  # Words are not ids, but "i12 i7" are.
+        return share(ids, r"^[A-Za-z_]*\d+$") == 1
+    # Unlike the parts of "Paris, Texas", a list's ids recombine.
+    return distinct(ids) < distinct(text)
+
+
+def _likeness(name: str, ids: pa.Array, owner: str, singles: pa.Array) -> float:
+    """Users and items may both be numbered from 1, but the same numbers are not common in both."""
+    stems = ({w.rstrip("s") for w in words_of(n).split()} - {"id", "c", ""} for n in (name, owner))
+    alike = bool(set.intersection(*stems))
+    hinted = alike or _HISTORY_NAME.search(words_of(name))
+    if not len(ids) or not (hinted or share(ids[:1000], r"^\d+$") < 0.5):
+        return 0.0
+    encoded = pc.dictionary_encode(pa.concat_arrays([ids, singles]))
+    codes, size = as_numpy(encoded.indices), len(encoded.dictionary)
+    listed, own = (np.bincount(x, minlength=size) for x in np.split(codes, [len(ids)]))
+    cosine = listed @ own / (np.linalg.norm(listed) * np.linalg.norm(own))
+    if listed[own > 0].sum() < 0.25 * len(ids):
+        return 0.0
+    is_user = re.search(r"\b(user|customer|session|uid)", words_of(owner)) and not alike
+    return float(cosine) + 0.3 * alike - 0.5 * bool(is_user)

@@ -1,0 +1,126 @@
+"""A column of dates or times."""
+
+import numpy as np
+import pyarrow.compute as pc
+from pydantic import field_validator
+
+from recloom.data.cells.numbers import plain_numbers
+from recloom.data.cells.times import (
+    fields_of,
+    from_epoch,
+    is_time,
+    parse_time,
+    read_times,
+    which_order,
+)
+from recloom.data.chunk import Chunk
+from recloom.data.names import is_named_like_a_time
+from recloom.data.settings import Section
+from recloom.errors import UserError
+from recloom.features.kinds import Guess
+from recloom.features.quantiles import Floats
+from recloom.features.roles.amount import Amount
+from recloom.features.roles.base import Embedding, Encoded
+from recloom.features.sample import ColumnSample, holds, share
+
+_DAY_FIRST, _MONTH_FIRST = r"^(1[3-9]|[23]\d)[-/.]\d", r"^\d\d?[-/.](1[3-9]|[23]\d)[-/.]"
+_YEAR_2033 = 2e9
+# These could pass for counts since 1970.
+_DATE_AND_HOUR = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])"
+_DIGITS_ONLY = {f"{_DATE_AND_HOUR}$": "%Y%m%d%H", rf"{_DATE_AND_HOUR}[0-5]\d$": "%Y%m%d%H%M"}
+# Each cycle has the seconds of one value, its value at the start of 1970, and its count of values.
+_CYCLES = {"hour": (3600, 0, 24), "weekday": (86400, 3, 7)}
+
+
+class TimeOptions(Section):
+    format: str = "auto"
+    """time: dmy or mdy for 01/02/2024, or a strptime pattern such as %y%m%d%H."""
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, format: str) -> str:
+        if format not in ("auto", "dmy", "mdy") and "%" not in format:
+            raise ValueError("give auto, dmy, mdy, or a strptime pattern such as %d.%m.%Y")
+        return format
+
+
+class Time(Amount[TimeOptions]):
+    name = "time"
+    Options = TimeOptions
+    spelling = ("format",)
+    precedence = 40  # A count of seconds would also pass for a number.
+    inferred_for = "Dates and times. Counts since 1970, if named like a time"
+    becomes = "As a number, with embeddings of its hour and weekday"
+    examples = ("2024-03-25 18:29", "2024-03-26", "25 Mar 2024", "2024-04-01T07:00:00Z")
+
+    @classmethod
+    def guess(cls, sample: ColumnSample) -> Guess | None:
+        name, text = sample.name, sample.text
+        if not len(text):
+            return None
+        named = is_named_like_a_time(name)
+        if (numbers := plain_numbers(text)) is not None:
+            if not named:
+                return None
+            for pattern, format in _DIGITS_ONLY.items():
+                if share(text, pattern) == 1:
+                    return Guess(cls.name, "dates and times, in digits", {"format": format})
+            if ((seconds := from_epoch(numbers)) < _YEAR_2033).all() and np.median(seconds):
+                return Guess(cls.name, "times since 1970")
+        values = pc.unique(text)
+        cells = values.take(np.linspace(0, len(values) - 1, min(len(values), 500), dtype=int))
+        laid_out = [(cell, parts) for cell in cells.to_pylist() if (parts := fields_of(cell))]
+        if len(laid_out) < 0.9 * len(cells) or (
+            not named and share(cells, r"^\d+\.\d+\.\d\d$") > 0.5
+        ):
+            return None  # The latter are version numbers.
+        orders = [
+            order
+            for order, pattern in (("dmy", _DAY_FIRST), ("mdy", _MONTH_FIRST))
+            if share(values, pattern)
+        ]
+        if sum(_parses(cell, orders or ["dmy"]) for cell, _ in laid_out) < 0.9 * len(cells):
+            return None
+        marks = {parts["mark"] for _, parts in laid_out if "mark" in parts}
+        if not marks or (marks == {"."} and "mdy" not in orders):
+            return Guess(cls.name, "dates or times")
+        if len(orders) != 1:
+            raise UserError(f"{holds(name, values, '')}, which {which_order(name)}.")
+        first = "day" if orders == ["dmy"] else "month"
+        return Guess(cls.name, f"dates that begin with the {first}", {"format": orders[0]})
+
+    @classmethod
+    def guess_stored(cls, sample: ColumnSample) -> Guess | None:
+        if sample.listed_ids is not None or not is_time(sample.stored_type):
+            return None
+        # Another of the files may write them as text, which then decides the format.
+        return cls.guess(sample) or Guess(cls.name, "stored as times")
+
+    def read(self, chunk: Chunk) -> Floats:
+        return read_times(chunk, self.column, self.options.format)
+
+    @property
+    def is_embedded(self) -> bool:
+        return True
+
+    def embeddings(self) -> list[Embedding]:
+        cycles = [Embedding(kind, values + 1) for kind, (_, _, values) in _CYCLES.items()]
+        return [*super().embeddings(), *cycles]
+
+    def encode_amounts(self, amounts: Floats) -> Encoded:
+        encoded = super().encode_amounts(amounts)
+        cycles = [
+            np.nan_to_num((amounts // seconds + first) % values + 1).astype(np.int64)
+            for seconds, first, values in _CYCLES.values()
+        ]
+        return encoded._replace(ids=[*encoded.ids, *cycles])
+
+
+def _parses(cell: str, orders: list[str]) -> bool:
+    for order in orders:
+        try:
+            parse_time(cell, order)
+        except ValueError:
+            continue
+        return True
+    return False

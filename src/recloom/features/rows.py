@@ -1,0 +1,109 @@
+"""Encoded rows, in memory and in the cache."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recloom._native.compiler import loop
+from recloom.data.cache import ArrayWriter, map_arrays
+
+Integers = NDArray[np.signedinteger[Any]]
+
+_RECTANGLES = ("dense", "ids", "labels", "weights", "groups")
+
+
+@loop
+def _copy_lists(ids: Integers, starts: Integers, offsets: Integers, taken: Integers) -> bool:
+    """False if a list lies outside `ids`, as in a damaged file."""
+    for row in range(len(starts)):
+        start, first, length = starts[row], offsets[row], offsets[row + 1] - offsets[row]
+        if not (0 <= start <= len(ids) - length and 0 <= length <= len(taken) - first):
+            return False
+        for step in range(length):
+            taken[np.uint64(first + step)] = ids[np.uint64(start + step)]
+    return True
+
+
+def _take_lists(ids: Integers, offsets: Integers, rows: Integers) -> tuple[Integers, Integers]:
+    starts, own = offsets.take(rows), np.zeros(len(rows) + 1, np.int64)
+    np.cumsum(offsets.take(rows + 1) - starts, out=own[1:])
+    taken, source = np.empty(own[-1], ids.dtype), ids.view()
+    source.flags.writeable = False  # as a cache's are, so that the loop is compiled once
+    if not _copy_lists(source, starts, own, taken):
+        raise ValueError("A list's offsets lie outside its ids.")
+    return taken, own
+
+
+class Targets(NamedTuple):
+    """Each is `[rows, columns]`, with no columns if the job has none."""
+
+    labels: NDArray[np.float32]
+    weights: NDArray[np.float32]
+    groups: NDArray[np.int64]
+
+    @classmethod
+    def none(cls, rows: int) -> "Targets":
+        nothing = np.empty((rows, 0), np.float32)
+        return cls(nothing, nothing, np.empty((rows, 0), np.int64))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows as numbers, in memory or mapped from a cache. A row's values lie together."""
+
+    dense: NDArray[np.float32]
+    ids: Integers  # [rows, features with one id]
+    lists: list[tuple[Integers, Integers]]  # each list feature's ids, and its rows + 1 offsets
+    labels: NDArray[np.float32]
+    weights: NDArray[np.float32]
+    groups: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        arrays = {name: getattr(self, name) for name in _RECTANGLES}
+        for number, (ids, offsets) in enumerate(self.lists):
+            arrays |= {f"list{number}": ids, f"offsets{number}": offsets}
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Rows":
+        count = sum(name.startswith("list") for name in arrays)
+        lists = [(arrays[f"list{n}"], arrays[f"offsets{n}"]) for n in range(count)]
+        return cls(lists=lists, **{name: arrays[name] for name in _RECTANGLES})
+
+    @classmethod
+    def open(cls, folder: Path, *, check: bool = False) -> "Rows":
+        """Map what a `RowWriter` has written. The `check` reads all of it."""
+        return cls.from_arrays(map_arrays(folder, check=check))
+
+    def take(self, rows: Integers) -> "Rows":
+        lists = [_take_lists(ids, offsets, rows) for ids, offsets in self.lists]
+        return Rows(
+            lists=lists, **{name: getattr(self, name).take(rows, 0) for name in _RECTANGLES}
+        )
+
+
+class RowWriter:
+    """Appends rows to a new folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._arrays = ArrayWriter(folder)
+
+    def __len__(self) -> int:
+        return self._arrays.length("dense")
+
+    def append(self, rows: Rows) -> None:
+        arrays = rows.arrays()
+        for number in range(len(rows.lists)):
+            if self._arrays.length(name := f"offsets{number}"):
+                arrays[name] = arrays[name][1:] + self._arrays.length(f"list{number}")
+        self._arrays.append(arrays)
+
+    def finish(self) -> None:
+        self._arrays.finish()

@@ -1,0 +1,144 @@
+"""One pass over the training files, which keeps what the guesses need."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recloom.data.cells.ids import is_list, split
+from recloom.data.cells.numbers import NUMBER_PATTERN, plain_numbers
+from recloom.data.cells.text import as_text, decoded, is_missing, matches, read_text
+from recloom.data.cells.times import is_time
+from recloom.data.chunk import Chunk, Mask, Skipped
+from recloom.data.source import Source
+from recloom.data.threads import ahead, each
+from recloom.features.sampling import Reservoir
+
+_CELLS, _MIN_ROWS, _MAX_ROWS = 2_000_000, 2_000, 50_000
+_LABEL_VALUES, _LIST_IDS = 1_000, 200_000
+_NOTHING = pa.array([], pa.large_string())
+
+
+@dataclass(frozen=True)
+class ColumnSample:
+    """What a role may look at in order to recognise a column.
+
+    Attributes:
+        cells: The sampled cells as text. Those that have a `stored_type` are empty.
+        rows: How many rows they were drawn from.
+        stored_type: The column's type, if a file stores it as anything but text or numbers.
+        listed_ids: Some of the ids, if a file stores the column as lists.
+        first_word: The first value, in any row at all, that is not a number.
+        semicolons: Whether every file has semicolons between its cells.
+    """
+
+    name: str
+    cells: pa.Array
+    rows: int
+    stored_type: pa.DataType | None = None
+    listed_ids: pa.Array | None = None
+    first_word: str | None = None
+    semicolons: bool = False
+
+    @cached_property
+    def text(self) -> pa.Array:
+        """The cells that are not missing."""
+        return self.cells.filter(~is_missing(self.cells))
+
+
+def share(text: pa.Array, pattern: str) -> float:
+    return float(matches(text, pattern).mean()) if len(text) else 0.0
+
+
+def distinct(text: pa.Array) -> int:
+    return int(pc.count_distinct(text).as_py())
+
+
+def holds(name: str, text: pa.Array, pattern: str) -> str:
+    """Begin a message about a column that the user must settle."""
+    example = text.filter(matches(text, pattern))[0].as_py()
+    return f"Column {name!r} holds values such as {example!r}"
+
+
+class Sample:
+    """Only rows that have a label count, as only they will be trained on.
+
+    Attributes:
+        labels: How often each label has each value.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], names: list[str], labels: Sequence[str], skipped: Skipped
+    ) -> None:
+        self.rows = 0
+        self.labels: dict[str, Counter[str]] = {name: Counter() for name in labels}
+        self._types: dict[str, pa.DataType] = {}
+        self._list_ids: dict[str, pa.Array] = {}
+        self._words: dict[str, str] = {}
+        reservoir = Reservoir(int(np.clip(_CELLS // max(len(names), 1), _MIN_ROWS, _MAX_ROWS)))
+        chunks = (source.chunks([*names, *labels], skipped) for source in sources)
+        for chunk in ahead(itertools.chain.from_iterable(chunks)):
+            if len(chunk := chunk.only(self._count_labels(chunk))):
+                self.rows += len(chunk)
+                chosen = pa.array(np.flatnonzero(reservoir.offer(len(chunk))))
+                reservoir.add(each(partial(self._look_at, chunk, chosen), names, len(chunk)))
+        semicolons = all(source.semicolons for source in sources)
+        self.columns = {
+            name: ColumnSample(
+                name,
+                cells,
+                self.rows,
+                self._types.get(name),
+                self._list_ids.get(name),
+                self._words.get(name),
+                semicolons,
+            )
+            for name, cells in zip(
+                names, reservoir.columns() or [_NOTHING] * len(names), strict=True
+            )
+        }
+
+    def _count_labels(self, chunk: Chunk) -> Mask:
+        labelled = np.zeros(len(chunk), np.bool_)
+        for name, counts in self.labels.items():
+            text = read_text(chunk, name)
+            present = ~is_missing(text)
+            labelled |= present
+            if len(counts) < _LABEL_VALUES:
+                for entry in pc.value_counts(text.filter(present))[:_LABEL_VALUES].to_pylist():
+                    counts[entry["values"]] += entry["counts"]
+        return labelled
+
+    def _look_at(self, chunk: Chunk, chosen: pa.Array, name: str) -> pa.Array:
+        values = decoded(chunk.batch[name])
+        kept = values.take(chosen)
+        try:
+            if not (is_list(values.type) or is_time(values.type)):
+                text = as_text(kept)
+                if name not in self._words and (word := _first_word(values)) is not None:
+                    self._words[name] = word
+                return text
+            if (
+                is_list(values.type)
+                and len(known := self._list_ids.get(name, _NOTHING)) < _LIST_IDS
+            ):
+                self._list_ids[name] = pa.concat_arrays([known, split(kept, "")[0][:_LIST_IDS]])
+        except pa.ArrowException:
+            self._list_ids.pop(name, None)
+        self._types[name] = values.type
+        return pa.repeat(pa.scalar("", pa.large_string()), len(kept))
+
+
+def _first_word(values: pa.Array) -> str | None:
+    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+        return None
+    if values.type == pa.large_string() and plain_numbers(values) is not None:
+        return None
+    text = pc.unique(as_text(values))
+    words = text.filter(~matches(text, NUMBER_PATTERN) & ~is_missing(text))
+    return str(words[0].as_py()) if len(words) else None

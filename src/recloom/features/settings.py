@@ -1,0 +1,46 @@
+"""The settings that say what is predicted, which rows are held out, and how rows are encoded."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from recloom.data.settings import Section
+
+IntegerType = Literal["int32", "int64"]
+TableRows = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class TargetSettings(Section):
+    labels: list[str] = Field(default=[])
+    """The columns to predict, one task each."""
+    weight: str = ""
+    """A column with each row's weight in the loss and the metrics."""
+    group: str = ""
+    """A column of users or sessions, for grouped_auc and ndcg."""
+
+    @field_validator("labels")
+    @classmethod
+    def _distinct(cls, labels: list[str]) -> list[str]:
+        if len(set(labels)) < len(labels):
+            raise ValueError("name each label once")
+        return labels
+
+
+class SplitSettings(Section):
+    valid_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The share of rows to hold out."""
+    split_by: str = ""
+    """Hold out this column's latest times or largest numbers, or whole ids."""
+
+
+class EncodingSettings(Section):
+    min_count: Annotated[int, Field(ge=1)] = 2
+    """Ids seen fewer times in training share one row with unseen ids."""
+    max_vocabulary: Annotated[TableRows, Field(ge=1)] = 10_000_000
+    """A table with more distinct ids is hashed into this many rows."""
+    bins: Annotated[int, Field(ge=0, le=1000)] = 32
+    """Numbers also get an embedding for each of at most this many quantile bins."""
+    index_dtype: IntegerType = "int32"
+    """The type of ids, from the cache to the kernels: int32 or int64."""
+    offset_dtype: IntegerType = "int32"
+    """The type of a batch's offsets: int32 or int64."""

@@ -1,0 +1,1 @@
+"""Questions about data and models that training and scoring do not answer."""

@@ -1,0 +1,54 @@
+"""Finding columns that all but give a label away, as one filled in after the click would."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from recloom import metrics
+from recloom.features.encoder import Encoder
+from recloom.features.quantiles import Floats
+from recloom.features.rows import Integers, Rows
+from recloom.features.sampling import shuffled
+from recloom.tasks.base import Task
+
+_CELLS, _MIN_ROWS = 1_000_000, 40
+
+
+class Leak(NamedTuple):
+    column: str
+    task: Task[Any]
+    headline: float
+
+
+def find_leaks(encoder: Encoder, rows: Rows, tasks: Sequence[Task[Any]]) -> list[Leak]:
+    """Each value's average label on half of some rows is taken to predict the other half."""
+    count = min(len(rows), max(_CELLS // len(encoder.features), 4_000), 50_000)
+    sample = rows.take(shuffled(np.arange(count), len(rows), (0,)))
+    inputs = [*sample.ids.T, *(np.diff(offsets) for _, offsets in sample.lists)]
+    codes = [np.unique(ids, return_inverse=True)[1] for ids in inputs]
+    leaks: list[Leak] = []
+    for task, values in zip(tasks, sample.labels.T, strict=True):
+        labels = values[known := ~np.isnan(values)].astype(np.float64)
+        held = labels[len(labels) // 2 :]
+        if len(labels) < _MIN_ROWS or not task.can_judge(held):
+            continue
+        judge = metrics.MetricSet([metrics.Task("label")], [task.headline])
+        best: dict[str, float] = {}
+        for feature, own in zip(encoder.features.values(), codes, strict=True):
+            predicted = _predict_second_half(own[known], labels)
+            judge.reset()
+            judge.update({"label": torch.from_numpy(predicted)}, {"label": torch.from_numpy(held)})
+            [headline] = judge.compute(local=True).values()
+            if headline >= max(task.leak_limit, best.get(feature.column, 0)):
+                best[feature.column] = headline
+        leaks += [Leak(column, task, headline) for column, headline in best.items()]
+    return leaks
+
+
+def _predict_second_half(codes: Integers, labels: Floats) -> Floats:
+    half, size = len(labels) // 2, codes.max() + 1
+    sums = np.bincount(codes[:half], labels[:half], size) + 1e-3 * labels[:half].mean()
+    averages: Floats = sums / (np.bincount(codes[:half], minlength=size) + 1e-3)
+    return averages[codes[half:]]

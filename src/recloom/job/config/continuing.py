@@ -1,0 +1,155 @@
+"""The settings of what goes on from a run: resuming it, starting from its model, or scoring."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from recloom.artifact import layout
+from recloom.artifact.manifest import RunManifest, damaged_error, reading
+from recloom.artifact.run_folder import is_run
+from recloom.artifact.stored import StoredModel
+from recloom.data.settings import Section
+from recloom.errors import UserError, suggest
+from recloom.features.kinds import Kind
+from recloom.features.roles.ignored import Ignored
+from recloom.job.config.reading import check_reading_only, read_config
+from recloom.job.config.stages import (
+    Config,
+    JobSections,
+    ScoringConfig,
+    StoredConfig,
+)
+from recloom.tasks.catalog import TASKS
+
+# Each stands for itself and for all the keys under it.
+_FREE_ON_RESUME = (
+    *("data.train", "data.valid"),  # The files may move, since their contents are compared.
+    *("training.epochs", "training.patience", "metrics.mode", "sharding", "run"),
+)
+# Turned on later, it could not describe a best model from before.
+_FIXED_ALL_THE_SAME = ("run.predictions",)
+_FIXED_BY_WEIGHTS = ("data.labels", "data.bins", "labels", "columns", "model")
+_NOT_IN_WEIGHTS = ("model.dropout", "model.init_scale")
+# These describe the training files alone.
+_UNSET_FOR_SCORING = {"skip_lines": 0, "bad_rows": "error"}
+
+
+def job_config(
+    out: Path,
+    resume: bool,
+    path: Path | None,
+    assignments: Sequence[str],
+    flags: Mapping[str, Any],
+) -> Config:
+    """Lay what the user gave over the settings of the run that the job goes on from, if any."""
+    if resume and is_run(out):
+        return read_config(path, assignments, flags, stored_config(out).model_dump())
+    config = read_config(path, assignments, flags)
+    if not config.training.init_from:
+        return config
+    earlier = stored_config(Path(config.training.init_from))
+    base = earlier.model_dump(exclude={"data": {"train", "valid"}, "run": True})
+    base["columns"] = {n: c.model_dump() for n, c in earlier.columns.items() if c.kind.is_input}
+    if config.data.valid:
+        del base["data"]["split_by"]
+    return read_config(path, assignments, flags, base)
+
+
+def stored_config(folder: Path) -> StoredConfig:
+    RunManifest.read(folder)
+    with reading(folder):
+        return StoredConfig.model_validate(read_config(folder / layout.CONFIG).model_dump())
+
+
+def scoring_config(
+    model: StoredModel, assignments: Sequence[str], flags: Mapping[str, Any]
+) -> ScoringConfig:
+    """`assignments` and `flags` say how the rows to be scored are written, where that differs."""
+    check_reading_only(assignments, flags)
+    trained = read_config(model.config_file())
+    base = trained.model_dump()
+    base["data"] |= _UNSET_FOR_SCORING
+    config = read_config(None, assignments, flags, base)
+    for title in ("columns", "labels"):
+        if unknown := getattr(config, title).keys() - (known := getattr(trained, title)).keys():
+            name = min(unknown)
+            raise UserError(f"The model has no {title[:-1]} {name!r}. {suggest(name, known)}")
+    with reading(model.folder):
+        return as_scoring_config(config)
+
+
+def as_scoring_config(config: JobSections) -> ScoringConfig:
+    values = config.model_dump(include=set(ScoringConfig.model_fields))
+    values["data"] |= {"train": [], "valid": []}
+    return ScoringConfig.model_validate(values)
+
+
+def check_resumable(
+    folder: Path, config: StoredConfig, digests: Mapping[str, dict[str, str]]
+) -> None:
+    fix = "Restore that, or start a new run from this one's model with --init-from."
+    stored, saved = stored_config(folder), RunManifest.read(folder).data
+    for part, title in (("train", "training"), ("valid", "validation")):
+        if (then := saved.get(part)) is None:
+            raise damaged_error(folder, f"{layout.RUN_MANIFEST} does not list the files")
+        if len(now := digests[part]) != len(then):
+            raise UserError(
+                f"Cannot resume {folder}: the {title} files were {list(then)}, not "
+                f"{list(now)}. {fix}"
+            )
+        for (file, digest), (old, old_digest) in zip(now.items(), then.items(), strict=True):
+            if digest != old_digest:
+                how = "has changed" if file == old else f"is not the same data as {old}"
+                raise UserError(f"Cannot resume {folder}: the {title} file {file} {how}. {fix}")
+    changes = [
+        text
+        for key, text in _changes(stored, config)
+        if not _under(key, _FREE_ON_RESUME) or _under(key, _FIXED_ALL_THE_SAME)
+    ]
+    if changes:
+        raise UserError(f"Cannot resume {folder}: {'; '.join(changes)}. {fix}")
+
+
+def check_fits(folder: Path, earlier: StoredConfig, config: JobSections) -> None:
+    """Refuse a config whose model cannot take the earlier run's weights."""
+    changes = [
+        text
+        for key, text in _changes(earlier, config)
+        if _under(key, _FIXED_BY_WEIGHTS)
+        and not _under(key, _NOT_IN_WEIGHTS)
+        and len(key) < 3  # How a column is written may change.
+    ]
+    if changes:
+        raise UserError(
+            f"The weights of {folder} do not fit this model: {'; '.join(changes)}. Leave that as "
+            "it was, or drop --init-from."
+        )
+
+
+def _changes(old: JobSections, new: JobSections) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Give each setting that differs, and a few words on it."""
+    before, after = _flat(old), _flat(new)
+    for key in {**before, **after}:
+        # A column that is absent counts as ignored.
+        then, now = (values.get(key, Ignored.name) for values in (before, after))
+        if then != now and (len(key) < 3 or (key in before and key in after)):
+            yield key, f"{'.'.join(key)} was {then!r} and is now {now!r}"
+
+
+def _flat(config: JobSections) -> dict[tuple[str, ...], Any]:
+    sections = config.model_dump(exclude={"version", "labels", "columns"})
+    flat: dict[tuple[str, ...], Any] = {
+        (title, key): value for title, section in sections.items() for key, value in section.items()
+    }
+    entries: list[tuple[str, str, type[Kind[Any]], Section]] = [
+        *(("columns", name, column.kind, column) for name, column in config.columns.items()),
+        *(("labels", name, TASKS[label.kind], label) for name, label in config.labels.items()),
+    ]
+    for title, name, kind, options in entries:
+        flat[title, name] = kind.describe(options)
+        flat |= {(title, name, key): getattr(options, key) for key in kind.spelling}
+    return flat
+
+
+def _under(key: tuple[str, ...], names: Sequence[str]) -> bool:
+    return key[0] in names or ".".join(key[:2]) in names

@@ -1,0 +1,177 @@
+"""Building a config from a TOML file, `--set` and flags, with errors that name the key."""
+
+import re
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from recloom.data.settings import ReadSettings
+from recloom.errors import UserError, suggest
+from recloom.features.roles.catalog import ROLES, Column
+from recloom.job.config.sections import RunSettings
+from recloom.job.config.stages import CONFIG_VERSION, SECTIONS, Config
+from recloom.tasks.catalog import TASKS, Label
+
+Key = tuple[str, ...]
+
+# These sections have an entry for each column. Each has a class, and a key that a bare word sets.
+_BY_COLUMN: dict[str, tuple[type[BaseModel], str]] = {
+    "columns": (Column, "role"),
+    "labels": (Label, "kind"),
+}
+
+
+def read_config(
+    path: Path | None = None,
+    assignments: Iterable[str] = (),
+    flags: Mapping[str, Any] | None = None,
+    base: Mapping[str, Any] | None = None,
+) -> Config:
+    """Each of `base`, the file, the `key=value` assignments and `flags` overrules the last.
+
+    `flags` go by dotted keys, and one that is None was not given.
+    """
+    values = dict(base or {})
+    for title, section in ({} if path is None else _read_file(path)).items():
+        merges = isinstance(section, dict) and isinstance(values.get(title), dict)
+        values[title] = values[title] | section if merges else section
+    for assignment in assignments:
+        _assign(values, *_parse_assignment(assignment))
+    for key, value in (flags or {}).items():
+        if value is not None:
+            value = list(value) if isinstance(value, tuple) else value
+            _assign(values, _parse_key(key), str(value) if isinstance(value, Path) else value)
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise UserError(_explain(error.errors())) from None
+
+
+def check_reading_only(assignments: Iterable[str], flags: Iterable[str]) -> None:
+    """Refuse a setting that would change a trained model rather than how files are read."""
+    of_files, of_columns, of_labels = ReadSettings.model_fields, ROLES.spelling(), TASKS.spelling()
+    for key in (*(_parse_assignment(text)[0] for text in assignments), *map(_parse_key, flags)):
+        match key:
+            case ("data", name) if name in (*of_files, "weight", "group"):
+                pass
+            case ("columns", _, name) if name in of_columns:
+                pass
+            case ("labels", _, name) if name in of_labels:
+                pass
+            case ("metrics", _):
+                pass
+            case _:
+                raise UserError(
+                    f"{'.'.join(key)} cannot change in a trained model. These can: the data "
+                    f"settings {', '.join(of_files)}, weight and group; a column's "
+                    f"{', '.join(of_columns)}; a label's {', '.join(of_labels)}; and metrics."
+                )
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. `recloom init` prints a config.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+    if isinstance(version := values.get("version"), int) and version > CONFIG_VERSION:
+        raise UserError(f"{path} has config version {version}. Upgrade Recloom to read it.")
+    # A config means the same files from whichever folder it is used.
+    data = values.get("data")
+    for key in ("train", "valid"):
+        if isinstance(data, dict) and isinstance(files := data.get(key), list):
+            data[key] = [
+                str(path.parent / Path(f).expanduser()) if isinstance(f, str) else f for f in files
+            ]
+    for title, key in (("training", "init_from"), ("run", "cache_dir")):
+        section = values.get(title)
+        if isinstance(section, dict) and isinstance(folder := section.get(key), str) and folder:
+            section[key] = str(path.parent / Path(folder).expanduser())
+    return values
+
+
+def _parse_assignment(assignment: str) -> tuple[Key, Any]:
+    match = re.fullmatch(r"""((?:"(?:\\.|[^"\\])*"|[^="])+)=(.*)""", assignment, re.DOTALL)
+    if match is None:
+        raise UserError(f"--set takes key=value, as in model.dim=32; got {assignment!r}.")
+    key, text = _parse_key(match[1].strip()), match[2]
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:  # a shell would strip the quotes from text
+        return key, text
+    section = _BY_COLUMN[key[0]][0] if key[0] in _BY_COLUMN else SECTIONS.get(key[0])
+    field = section.model_fields.get(key[-1]) if section else None
+    # Such as a folder named 2024-01-05.
+    return key, text if field and field.annotation is str and not isinstance(value, str) else value
+
+
+def _parse_key(text: str) -> Key:
+    try:
+        nested, key = tomllib.loads(f"{text} = 0"), []
+    except tomllib.TOMLDecodeError:  # such as a column's name with a space, unquoted
+        return tuple(text.split("."))
+    while isinstance(nested, dict) and nested:
+        [(part, nested)] = nested.items()
+        key.append(part)
+    return tuple(key) or (text,)  # TOML takes a key that starts with # for a comment
+
+
+def _assign(values: dict[str, Any], key: Key, value: Any) -> None:
+    main = _BY_COLUMN[key[0]][1] if key[0] in _BY_COLUMN else None
+    if main and len(key) == 2 and isinstance(value, str):
+        key = (*key, main)  # keeps the column's other options
+    for depth, part in enumerate(key[:-1]):
+        if main and depth == 1 and isinstance(values.get(part), str):
+            values[part] = {main: values[part]}
+        if not isinstance(values.setdefault(part, {}), dict):
+            raise UserError(f"Cannot set {'.'.join(key)}: {part} is a value, not a section.")
+        values = values[part]
+    values[key[-1]] = value
+
+
+def _explain(problems: Sequence[Mapping[str, Any]]) -> str:
+    # An unknown key goes first, since a misspelling also causes other complaints.
+    problem = min(problems, key=lambda problem: problem["type"] != "extra_forbidden")
+    place = tuple(map(str, problem["loc"]))
+    if place[:2] == ("run", "hooks"):
+        return f"run.hooks must be a list of hooks. {RunSettings.model_fields['hooks'].description}"
+    if problem["type"] == "extra_forbidden":
+        return _unknown_key(place, problem["input"])
+    place = place[:3] if place[0] in _BY_COLUMN else place[:2]
+    key = ".".join(place)
+    # A setting that takes either of two types has a complaint for each.
+    own = [p["msg"] for p in problems if tuple(map(str, p["loc"][: len(place)])) == place]
+    wanted = " or ".join(
+        dict.fromkeys(re.sub("^(Input should be|Value error,) ", "", m) for m in own)
+    )
+    wanted = re.sub(r"a valid dictionary( or instance of \w+)?", "a section", wanted)
+    wanted = wanted.replace("a valid list", 'a list in brackets, as in [64, 32] or ["a", "b"]')
+    wanted = wanted.replace("a valid boolean", "true or false, in lower case,").rstrip(",")
+    verb = "" if problem["type"] == "value_error" else "it must be "
+    return f"{key} cannot be {problem['input']!r}: {verb}{wanted}."
+
+
+def _unknown_key(place: Key, value: Any) -> str:
+    key = ".".join(place)
+    if place[0] in _BY_COLUMN:
+        return (
+            f"Unknown setting {key!r}. {suggest(place[-1], _BY_COLUMN[place[0]][0].model_fields)} "
+            """A column's name that has a dot needs quotes, as in 'columns."a.b"=id'."""
+        )
+    homes = {
+        name: f"{part}.{name}" for part, kind in SECTIONS.items() for name in kind.model_fields
+    }
+    if place[-1] in homes:
+        hint = f"Did you mean {homes[place[-1]]!r}?"
+    elif len(place) == 1 and isinstance(value, dict):
+        hint = suggest(key, [*SECTIONS, *_BY_COLUMN])
+    else:
+        near = {name: full for name, full in homes.items() if full.startswith(f"{place[0]}.")}
+        hint = suggest(place[-1], near or homes, show=homes.__getitem__)
+    return f"Unknown setting {key!r}. {hint}"

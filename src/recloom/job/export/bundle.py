@@ -1,0 +1,92 @@
+"""Exporting a run as a bundle: all that scoring needs, and nothing else."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from recloom import metrics
+from recloom._torch import tensor_file
+from recloom.artifact import layout
+from recloom.artifact.bundle import describe_bundle, writing_bundle
+from recloom.artifact.manifest import RunManifest
+from recloom.artifact.run_folder import read_sample
+from recloom.embedding import quantize
+from recloom.errors import UserError
+from recloom.features.rows import Rows
+from recloom.job.config.writing import config_text
+from recloom.job.export import onnx_graph
+from recloom.job.scoring.saved import SavedModel
+from recloom.tasks.base import Task
+
+_EXACT, _ONNX_TOLERANCE = 1e-6, 1e-5
+
+
+@dataclass(frozen=True)
+class Exported:
+    """How the bundle compares with the run. Differences are in units of a label's spread."""
+
+    rows: int
+    difference: float
+    onnx_difference: float | None
+    metrics: dict[str, tuple[float, float]]  # Each has the run's value, and the bundle's.
+    run_bytes: int  # These two count the weights alone.
+    bundle_bytes: int
+
+
+def export(run: Path, out: Path, bits: int | None, onnx: bool) -> Exported:
+    """`out` appears only once its scores have been checked."""
+    RunManifest.read(run)
+    if onnx:
+        onnx_graph.require_packages()
+    saved, rows = SavedModel(run), read_sample(run)
+    with writing_bundle(out) as folder:
+        _write(saved, folder, bits)
+        bundle, spreads = SavedModel(folder), np.array(saved.encoder.scales)[:, 1]
+        before, after = saved.scores(rows), bundle.scores(rows)
+        difference, onnx_difference = float(np.abs((after - before) / spreads).max()), None
+        _require("The bundle", difference, np.inf if bits else _EXACT)
+        if onnx:
+            onnx_graph.write(bundle, folder / layout.ONNX)
+            served = onnx_graph.scores(folder / layout.ONNX, rows)
+            onnx_difference = float(np.abs((served - after) / spreads).max())
+            _require("The ONNX graph", onnx_difference, _ONNX_TOLERANCE)
+        sizes = [model.stored.weights_file().stat().st_size for model in (saved, bundle)]
+    was, now = (_headlines(saved.config.tasks, scores, rows) for scores in (before, after))
+    headlines = {name: (was[name], now[name]) for name in was}
+    return Exported(len(rows), difference, onnx_difference, headlines, *sizes)
+
+
+def _write(saved: SavedModel, folder: Path, bits: int | None) -> None:
+    try:
+        model = quantize(saved.model, bits) if bits else saved.model
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    tensor_file.write(folder / layout.WEIGHTS, model.state_dict(), {})
+    describe_bundle(folder, saved.stored, config_text(saved.config), bits)
+
+
+def _require(what: str, difference: float, tolerance: float) -> None:
+    if not difference <= tolerance:
+        raise UserError(
+            f"{what} scores differently from the run, by up to {difference:.2g}, so nothing was "
+            "written. If the model is your own, check that it is not random in eval mode, and "
+            "keeps all its state in parameters and buffers."
+        )
+
+
+def _headlines(
+    tasks: Sequence[Task[Any]], scores: NDArray[np.float64], rows: Rows
+) -> dict[str, float]:
+    names = [task.column for task in tasks]
+    judge = metrics.MetricSet([metrics.Task(task.column, [task.headline]) for task in tasks])
+    predictions, labels = (
+        dict(zip(names, torch.tensor(values).unbind(1), strict=True))
+        for values in (scores, rows.labels)
+    )
+    judge.update(predictions, labels, torch.tensor(rows.weights.prod(1)))
+    return dict(judge.compute())

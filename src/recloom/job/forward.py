@@ -1,0 +1,48 @@
+"""Running a model on a batch, in training and afterwards."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from recloom.errors import UserError
+from recloom.job.batches import Batch
+from recloom.tasks.objective import Objective
+
+DIVERGED = (
+    "The model's output or gradient is no longer finite: training diverged. Lower training.lr and "
+    "training.sparse_lr."
+)
+
+
+class Measured(NamedTuple):
+    """A batch's loss, and what its metrics are given. The fields are those of a `StepResult`."""
+
+    loss: torch.Tensor
+    scores: dict[str, torch.Tensor]
+    labels: dict[str, torch.Tensor]
+    rows: int
+    metric_inputs: dict[str, torch.Tensor] | None
+
+
+def outputs_of(model: nn.Module, batch: Batch, tasks: int) -> torch.Tensor:
+    outputs, wanted = model(batch.dense, batch.sparse), (len(batch.dense), tasks)
+    if not isinstance(outputs, torch.Tensor) or outputs.shape != wanted:
+        got = list(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs).__name__
+        raise UserError(f"The model gave {got}. Return [rows, labels] logits: {list(wanted)}.")
+    return outputs.float()
+
+
+def measure(objective: Objective, model: nn.Module, batch: Batch) -> Measured:
+    outputs = outputs_of(model, batch, len(objective.labels))
+    loss = objective.loss(outputs, batch.labels, batch.weights)
+    # Validation has no guard. Training's comes after the metrics, which on a CPU raise at once.
+    if (loss.is_cpu or not model.training) and len(outputs) and not loss.isfinite():
+        raise UserError(DIVERGED)
+    scores, labels = (
+        dict(zip(objective.labels, values.unbind(1), strict=True))
+        for values in (objective.scores(outputs), batch.labels)
+    )
+    more = {"weights": batch.weights, "groups": batch.groups}
+    given = {key: values for key, values in more.items() if values is not None}
+    return Measured(loss, scores, labels, len(outputs), given or None)

@@ -1,0 +1,108 @@
+"""Using a trained model on files."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+
+from recloom._io.table_writer import is_csv, table_writer
+from recloom.data.chunk import Chunk, Skipped
+from recloom.data.source import open_sources
+from recloom.errors import UserError
+from recloom.job.forward import measure
+from recloom.job.metrics import build_metrics
+from recloom.job.scoring.saved import SavedModel
+
+
+class FileScorer:
+    def __init__(self, saved: SavedModel) -> None:
+        self.saved, self.skipped = saved, Skipped(saved.config.data.skips_bad_rows)
+
+    def evaluate(self, files: Sequence[Path]) -> dict[str, float]:
+        """Give the number of "rows" that have a label, and each "<label>/<metric>"."""
+        saved, config, count = self.saved, self.saved.config, 0
+        metrics, reader = build_metrics(config), config.targets
+        extra = dict.fromkeys(reader.columns, "for data.weight or data.group")
+        for whole in self._chunks(files, extra | dict.fromkeys(config.labels, "to use as a label")):
+            chunk, targets = reader.read(self.skipped.readable(whole, reader.read))
+            count += len(chunk)
+            for batch in saved.batches(saved.encode(chunk, targets)) if len(chunk) else ():
+                with torch.no_grad():
+                    result = measure(saved.objective, saved.model, batch)
+                metrics.update(result.scores, result.labels, **result.metric_inputs or {})
+        if not count:
+            raise UserError(
+                f"No row has a value for {config.data.labels}. For such rows, use `recloom "
+                "predict`."
+            )
+        return {"rows": count, **metrics.compute()}
+
+    def predict(self, files: Sequence[Path], out: Path, keep: Sequence[str]) -> int:
+        """Write the kept columns and the scores of each row, in order, and count the rows."""
+        keep, saved = list(dict.fromkeys(keep)), self.saved
+        names = [f"{label}_score" for label in saved.config.data.labels]
+        if clash := set(keep) & set(names):
+            raise UserError(f"--keep {min(clash)} has the name of a score column. Rename it.")
+        batches = (
+            pa.record_batch(
+                [*chunk.batch.select(keep).columns, *saved.scores(saved.encode(chunk)).T],
+                keep + names,
+            )
+            for chunk in self._chunks(files, dict.fromkeys(keep, "to keep"))
+        )
+        return _write(batches, out)
+
+    def _chunks(self, files: Sequence[Path], extra: dict[str, str]) -> Iterator[Chunk]:
+        """Give the model's inputs and the `extra` columns, once every file has been checked."""
+        saved, manifest = self.saved, self.saved.stored.manifest
+        names = list(dict.fromkeys([*saved.encoder.roles, *extra]))
+        unread = [name for name in manifest.columns if name not in extra]
+        sources = open_sources(files, saved.config.data, [*names, *unread])
+        for source in sources:
+            source.require_same_width(manifest.columns, manifest.headerless)
+            source.require(saved.encoder.roles, "for the model to read")
+            for name, purpose in extra.items():
+                source.require([name], purpose)
+        for source in sources:
+            for chunk in source.chunks(names, self.skipped):
+                if len(chunk := self.skipped.readable(chunk, saved.encoder.encode)):
+                    yield chunk
+
+
+def _write(batches: Iterator[pa.RecordBatch], out: Path) -> int:
+    as_csv, count = is_csv(out), 0
+    try:
+        batches = map(_as_text, batches) if as_csv else batches
+        if (first := next(batches, None)) is None:
+            raise UserError("There is no row to score. Check the files.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with table_writer(out, first.schema) as writer:
+            for batch in itertools.chain([first], batches):
+                if batch.schema != first.schema:
+                    raise pa.ArrowInvalid("their types differ between the files")
+                writer.write_batch(batch)
+                count += batch.num_rows
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        raise UserError(
+            f"The kept columns cannot go into {out.name}: {error}. Score each file by itself, "
+            f"write {'Parquet' if as_csv else 'CSV'}, or keep other columns."
+        ) from None
+    return count
+
+
+def _as_text(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """CSV has no lists, so they become JSON. Scores stay numbers, which go without quotes."""
+
+    def written(values: pa.Array) -> pa.Array:
+        if not pa.types.is_nested(values.type):
+            return values
+        cells = (
+            None if cell is None else json.dumps(cell, ensure_ascii=False, default=str)
+            for cell in values.to_pylist()
+        )
+        return pa.array(cells, pa.large_string(), size=len(values))
+
+    return pa.record_batch([*map(written, batch.columns)], batch.schema.names)

@@ -1,0 +1,97 @@
+"""Starting a job from Python."""
+
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+import torch
+
+from recloom.artifact.run_folder import check_run_folder
+from recloom.data.formats.objects import table_of
+from recloom.errors import UserError
+from recloom.job.config.continuing import job_config
+from recloom.job.scoring.scorer import Scorer
+from recloom.job.training import session
+from recloom.job.training.inputs import Inputs
+from recloom.job.training.job import TrainingJob
+from recloom.sharding import Plan
+
+
+def fit(
+    data: Any,
+    labels: str | Sequence[str],
+    out: str | os.PathLike[str],
+    *,
+    valid: Any = None,
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+) -> Scorer:
+    """Do what `recloom train` does, in this process, and return the best model.
+
+        scorer = fit(frame, "click", "runs/first", settings={"model.name": "deepfm"})
+
+    Args:
+        data: What `Scorer.score` takes; or a file, folder or pattern, or a list of those.
+        labels: The column or columns to predict.
+        out: The run folder to create.
+        valid: Like `data`. With none, rows are held out.
+        settings: Values by the keys that `--set` takes.
+        resume: Go on from the newest checkpoint in `out`.
+    """
+    folder = Path(out)
+    check_run_folder(folder, resume)
+    with tempfile.TemporaryDirectory(prefix="recloom-") as scratch:
+        flags = {
+            **(settings or {}),
+            "data.train": _as_files(data, Path(scratch, "data")),
+            "data.valid": None if valid is None else _as_files(valid, Path(scratch, "valid")),
+            "data.labels": [labels] if isinstance(labels, str) else list(labels),
+        }
+        job = TrainingJob(job_config(folder, resume, None, (), flags), folder, resume, _Listener())
+        if job.place.ranks > 1:
+            raise UserError("fit() trains in one process. For several, use `recloom train`.")
+        threads = torch.get_num_threads()
+        try:
+            with torch.random.fork_rng(devices=[]):
+                session.train(job)
+        except UserError as error:
+            raise UserError(str(error).replace(scratch + os.sep, "")) from None
+        finally:
+            torch.set_num_threads(threads)
+    return Scorer(folder)
+
+
+def _as_files(data: Any, scratch: Path) -> list[str]:
+    entries = data if isinstance(data, list | tuple) else [data]
+    if entries and all(isinstance(entry, str | os.PathLike) for entry in entries):
+        return [os.fspath(entry) for entry in entries]
+    if not (table := table_of(data)).num_rows:
+        raise UserError(f"`{scratch.name}` has no rows. Give it some.")
+    pq.write_table(table, scratch)
+    return [str(scratch)]
+
+
+class _Listener:
+    def reading(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def on_inputs(self, inputs: Inputs) -> None:
+        for name, reason in inputs.reasons.items():
+            column = inputs.config.columns.get(name)
+            if column is None or not column.kind.is_input:
+                self.note(f"{'Left out' if column else 'Label'} {name!r}: {reason}.")
+
+    def note(self, text: str) -> None:
+        print(text, file=sys.stderr)
+
+    def warn(self, text: str) -> None:
+        warnings.warn(text, stacklevel=1)
+
+    def on_planned(self, plan: Plan) -> None:
+        """One process has no plan."""

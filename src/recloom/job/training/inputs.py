@@ -1,0 +1,140 @@
+"""Opening a job's files, and completing its config from what they hold."""
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from recloom.data.cache import Cache, digest, discard, usual_folder
+from recloom.data.chunk import Skipped
+from recloom.data.source import Source, open_sources
+from recloom.errors import UserError
+from recloom.features.inference import CONFIGURED, Findings, infer
+from recloom.features.roles.catalog import Column, make_roles
+from recloom.features.roles.ignored import Ignored
+from recloom.job.config.sections import RunSettings
+from recloom.job.config.stages import Config, ModelSections, ResolvedConfig
+from recloom.tasks.catalog import guess_label
+
+
+@dataclass(frozen=True)
+class Inputs:
+    config: ResolvedConfig
+    reasons: dict[str, str]  # These say why each column and label is read as it is.
+    train: list[Source]
+    valid: list[Source]
+    digests: dict[str, dict[str, str]]  # Under "train" and "valid", each file's is by its path.
+    cache: Cache | None
+
+
+def open_inputs(config: Config) -> Inputs:
+    _check_names(config)
+    train, valid = _open_files(config)
+    digests = {
+        part: {str(source.path.absolute()): digest(source.path) for source in sources}
+        for part, sources in (("train", train), ("valid", valid))
+    }
+    cache = _open_cache(config.run)
+    resolved, reasons = _resolve(config, _findings(config, train, digests["train"], cache))
+    roles = make_roles(resolved.columns, resolved.data, {})
+    for role in roles.values():
+        role.check(roles)
+    for source in train + valid:
+        source.require(roles, "to use as an input")
+    return Inputs(resolved, reasons, train, valid, digests, cache)
+
+
+def _open_files(config: Config) -> tuple[list[Source], list[Source]]:
+    data = config.data
+    special = {"weight": data.weight, "group": data.group, "split_by": data.split_by}
+    owners = [column.table for column in config.columns.values() if column.table]
+    expected = [*data.labels, *config.columns, *filter(None, special.values()), *owners]
+    train = open_sources(data.train, data, expected)
+    valid = open_sources(data.valid, data, [*expected, *train[0].columns])
+    for source in train + valid:
+        source.require(data.labels, "to use as a label")
+        for key, name in special.items():
+            source.require([name] if name else [], f"for data.{key}")
+        source.require_same_width(train[0].columns, train[0].numbered)
+    present = {name for source in train for name in source.columns}
+    train[0].require(sorted({*config.columns, *config.labels, *owners} - present), "to configure")
+    return train, valid
+
+
+def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str, str]]:
+    values, columns, reasons = config.model_dump(), dict(found.columns), dict(found.reasons)
+    for part in ("train", "valid"):
+        values["data"][part] = [str(Path(entry).absolute()) for entry in values["data"][part]]
+    if earlier := config.training.init_from:
+        values["training"]["init_from"] = str(Path(earlier).absolute())
+        for name in columns.keys() - config.columns.keys():
+            columns[name] = Column(role=Ignored.name)
+            reasons[name] = "the earlier model does not read it"
+        # The earlier model's weights depend on the order of its columns.
+        columns = {name: columns[name] for name in (*config.columns, *columns)}
+    labels = {}
+    for name in config.data.labels:
+        if name in config.labels:
+            labels[name], reasons[name] = config.labels[name], CONFIGURED
+        else:
+            labels[name], reasons[name] = guess_label(found.label_values[name])
+    return ResolvedConfig.model_validate(values | {"columns": columns, "labels": labels}), reasons
+
+
+def origin(config: ModelSections, sources: Sequence[Source], digests: Sequence[str]) -> object:
+    """Collect all that decides what reading these files gives."""
+    files = [(source.path.name, source.file.partitions, source.columns) for source in sources]
+    # The defaults are left out, because they count as "not given" when the roles are guessed.
+    given = config.model_dump(include={"columns", "labels"}, exclude_unset=True)
+    return files, list(digests), config.data.model_dump(exclude={"train", "valid"}), given
+
+
+def _open_cache(run: RunSettings) -> Cache | None:
+    try:
+        folder = Path(run.cache_dir).expanduser() if run.cache_dir else usual_folder()
+        return Cache(folder, run.cache_gb * 1e9) if run.cache_gb else None
+    except (OSError, RuntimeError) as error:
+        if run.cache_dir:
+            raise UserError(f"run.cache_dir cannot be used: {error}. Choose another.") from None
+        return None
+
+
+def _findings(
+    config: Config, train: list[Source], digests: dict[str, str], cache: Cache | None
+) -> Findings:
+    if cache is not None:
+        entry = cache.entry("findings", origin(config, train, list(digests.values())))
+        with contextlib.suppress(OSError, ValueError):
+            return Findings.model_validate_json((entry / "findings.json").read_bytes())
+    found = infer(
+        train, config.data, config.columns, config.labels, Skipped(config.data.skips_bad_rows)
+    )
+    if cache is not None:
+        discard(entry)
+        with contextlib.suppress(OSError), cache.adding(entry) as folder:
+            (folder / "findings.json").write_text(found.model_dump_json(), "utf-8")
+    return found
+
+
+def _check_names(config: Config) -> None:
+    data = config.data
+    if not data.train:
+        raise UserError("No training file. Name one, or set data.train in --config.")
+    if not data.labels:
+        raise UserError("No label. Name the column to predict with --label.")
+    if data.valid and data.split_by:
+        raise UserError("data.split_by holds out training rows, but --valid is given. Drop one.")
+    for name in sorted(config.labels.keys() - set(data.labels)):
+        warnings.warn(f"{name!r} is under [labels], but no --label names it.", stacklevel=1)
+    outputs = dict.fromkeys(data.labels, "a label")
+    if data.weight in outputs:
+        raise UserError(f"{data.weight!r} is a label, so it cannot be data.weight. Name another.")
+    outputs |= {data.weight: "the weight"} if data.weight else {}
+    for name, what in outputs.items():
+        if name in config.columns or any(name == c.table for c in config.columns.values()):
+            raise UserError(
+                f"{name!r} is {what}, so it cannot be an input. Remove it from [columns]."
+            )
+        if name in (data.group, data.split_by):
+            raise UserError(f"{name!r} is {what}, so it cannot group or split rows. Name another.")

@@ -1,0 +1,46 @@
+"""One process's part in a training job. PyTorch loads only once there is something to train."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from recloom.job.config.stages import Config, StoredConfig
+from recloom.job.training import launch
+from recloom.job.training.inputs import Inputs, open_inputs
+from recloom.job.training.listener import Listener
+
+
+@dataclass(frozen=True)
+class Outcome:
+    config: StoredConfig
+    epochs: int
+    best_epoch: int
+    metrics: Mapping[str, float]  # These are from the best validation.
+    out_of_time: bool
+
+
+class TrainingJob:
+    """It is started here, and then trained by `session.train`."""
+
+    def __init__(self, config: Config, folder: Path, resume: bool, listener: Listener) -> None:
+        self.config, self.folder, self.resume, self.listener = config, folder, resume, listener
+        self.place = launch.find_place(config.sharding.workers)
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """Only rank 0 opens the files."""
+        with self.listener.reading():
+            inputs = open_inputs(self.config)
+        self.listener.on_inputs(inputs)
+        return inputs
+
+    @contextmanager
+    def started(self) -> Iterator[None]:
+        """The workers that this process leads, if any, run for the length of the block."""
+        if self.place.meeting is None:
+            # No rank is waiting, so a mistake can show before PyTorch loads.
+            _ = self.inputs
+        with launch.with_workers(self.place) as self.place:
+            yield

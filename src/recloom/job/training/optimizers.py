@@ -1,0 +1,55 @@
+"""A config's optimizers, and the schedules of their learning rates."""
+
+import inspect
+
+import torch
+
+from recloom import embedding
+from recloom.embedding.operator.batched import tables_in
+from recloom.job.config.sections import ScheduleSettings
+from recloom.job.config.stages import SettledTraining
+from recloom.train import schedules
+
+
+class AdamW(torch.optim.AdamW):
+    """PyTorch's, without the wrappers that import TorchDynamo, which takes as long as PyTorch."""
+
+    add_param_group = inspect.unwrap(torch.optim.AdamW.add_param_group)
+    zero_grad = inspect.unwrap(torch.optim.AdamW.zero_grad)
+    state_dict = inspect.unwrap(torch.optim.AdamW.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.AdamW.load_state_dict)
+    step = torch.no_grad()(inspect.unwrap(torch.optim.AdamW.step))
+
+
+def build_optimizers(
+    settings: SettledTraining, model: torch.nn.Module
+) -> list[torch.optim.Optimizer]:
+    """Give the dense optimizer, and then the sparse one."""
+    tables = tables_in(model)
+    dense = [parameter for parameter in model.parameters() if parameter not in tables]
+    sparse = getattr(embedding, settings.sparse_optimizer)
+    return [
+        AdamW([{"params": dense}], settings.lr, weight_decay=settings.weight_decay, fused=True),
+        sparse(
+            model,
+            settings.sparse_lr,
+            weight_decay=settings.sparse_weight_decay,
+            seed=settings.seed,
+        ),
+    ]
+
+
+def build_schedules(settings: ScheduleSettings) -> list[schedules.Schedule | None]:
+    """Give one for each of `build_optimizers`."""
+    if settings.shape == "constant" and not settings.warmup:
+        return [None, None]
+    milestones = enumerate(sorted(settings.milestones), 1)
+    shapes = {
+        "constant": schedules.constant(),
+        "linear": schedules.linear(end=settings.end),
+        "cosine": schedules.cosine(end=settings.end),
+        "polynomial": schedules.polynomial(settings.power, end=settings.end),
+        "steps": schedules.steps({at: settings.factor**count for count, at in milestones}),
+    }
+    schedule = schedules.warmup(settings.warmup, shapes[settings.shape])
+    return [schedule if settings.of in (kind, "both") else None for kind in ("dense", "sparse")]

@@ -1,0 +1,116 @@
+"""Every model that `--model` can name. The help, the settings and the docs' list come from here."""
+
+from typing import Any
+
+from recloom.errors import UserError
+from recloom.models.spec import Columns, ModelSpec, Setting
+
+DEEP = (
+    Setting("hidden", [128, 64], "The widths of the main MLP."),
+    Setting(
+        "dropout",
+        0.3,
+        "The share of embedding values and MLP units dropped in training.",
+        {"ge": 0, "lt": 1},
+    ),
+)
+_EXPERTS = Setting("experts", 3, "How many shared experts.")
+
+
+def _histories(columns: Columns) -> dict[str, Any]:
+    """Pair each list of earlier ids with the candidate whose table it shares."""
+    pairs = {
+        name: column.table
+        for name, column in columns.items()
+        if column.role == "list" and column.table and columns[column.table].role == "id"
+    }
+    if not pairs:
+        raise UserError(
+            "DIN needs a list of earlier ids that shares the candidate's table. Name the two "
+            "columns, as in --set columns.history.table=item_id, or choose another --model."
+        )
+    return {"histories": pairs}
+
+
+# The first is the default.
+_SPECS = (
+    ModelSpec(
+        "dcn",
+        "DCN-v2",
+        "recloom.models.dcn:DCNv2",
+        "Low-rank cross layers beside an MLP",
+        "Wang et al., 2021",
+        (
+            *DEEP,
+            Setting("cross_layers", 2, "How many cross layers.", {"ge": 0}),
+            Setting("cross_rank", 64, "Their inner width."),
+        ),
+    ),
+    ModelSpec(
+        "lr",
+        "Logistic regression",
+        "recloom.models.logistic:LogisticRegression",
+        "Nothing: one weight for each id and bin",
+        "Richardson et al., 2007",
+        table_dim=lambda dim, tasks: tasks,
+    ),
+    ModelSpec(
+        "deepfm",
+        "DeepFM",
+        "recloom.models.deepfm:DeepFM",
+        "The sum of all pairs' dot products, beside an MLP",
+        "Guo et al., 2017",
+        DEEP,
+    ),
+    ModelSpec(
+        "dlrm",
+        "DLRM",
+        "recloom.models.dlrm:DLRM",
+        "Each pair's dot product, as the input of an MLP",
+        "Naumov et al., 2019",
+        (*DEEP, Setting("bottom", [64], "The widths of the MLP that reads the numbers.")),
+    ),
+    ModelSpec(
+        "din",
+        "DIN",
+        "recloom.models.din:DIN",
+        "Attention over a history, which must share the candidate's table",
+        "Zhou et al., 2018",
+        (
+            *DEEP,
+            Setting(
+                "history_length",
+                30,
+                "How many of a history's last ids it weighs singly.",
+                {"ge": 1, "le": 10_000},
+            ),
+        ),
+        arguments=_histories,
+    ),
+    ModelSpec(
+        "shared-bottom",
+        "Shared bottom",
+        "recloom.models.multitask:SharedBottom",
+        "A tower for each task",
+        "Caruana, 1997",
+        DEEP,
+    ),
+    ModelSpec(
+        "mmoe",
+        "MMoE",
+        "recloom.models.multitask:MMoE",
+        "Shared experts, and a gate for each task",
+        "Ma et al., 2018",
+        (*DEEP, _EXPERTS),
+    ),
+    ModelSpec(
+        "ple",
+        "PLE",
+        "recloom.models.multitask:PLE",
+        "Also experts of each task's own, in several levels",
+        "Tang et al., 2020",
+        (*DEEP, _EXPERTS, Setting("levels", 2, "How many levels of experts.")),
+    ),
+)
+MODELS = {spec.name: spec for spec in _SPECS}
+DEFAULT_MODEL = _SPECS[0].name

@@ -1,0 +1,57 @@
+"""How a model is described to the commands. Nothing here loads PyTorch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from recloom.features.roles.catalog import Column
+
+Columns = Mapping[str, "Column"]
+
+
+class Setting(NamedTuple):
+    """A key of `[model]`, which is passed to the model's class under the same name.
+
+    Its type is that of its default. A list holds whole numbers, to which the bounds then apply.
+    """
+
+    name: str
+    default: int | float | list[int]
+    help: str
+    bounds: Mapping[Literal["ge", "gt", "le", "lt"], float] = {"ge": 1}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model that `--model` can name.
+
+    Attributes:
+        path: The class, as "module:Class". It is built from the embeddings, the count of numbers,
+            the count of tasks, and then keywords. It is imported only when it is needed.
+        summary: What it adds, in words for the docs.
+        settings: The keys of `[model]` that it takes.
+        table_dim: Gives the tables' width, from `model.dim` and the count of tasks.
+        arguments: Gives further keywords from the job's columns, or refuses columns that do not
+            suit the model.
+    """
+
+    name: str
+    title: str
+    path: str
+    summary: str
+    paper: str
+    settings: tuple[Setting, ...] = ()
+    table_dim: Callable[[int, int], int] = lambda dim, tasks: dim
+    arguments: Callable[[Columns], dict[str, Any]] = lambda columns: {}
+
+    @property
+    def class_name(self) -> str:
+        return self.path.rpartition(":")[2]
+
+    def load(self) -> type["nn.Module"]:
+        kind: type[nn.Module] = resolve_name(self.path)
+        return kind
