@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -12,11 +13,12 @@ import pyarrow.csv
 import pytest
 from safetensors.torch import load_file
 
-from recloom.job.config import Config
+from recloom.job.config.stages import Config
 from tests.generated import FILES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
 def blocks(page, language):
@@ -24,7 +26,7 @@ def blocks(page, language):
 
 
 def pages_with(language):
-    having = [page for page in PAGES if blocks(page, language)]
+    having = [page for page in PAGES if blocks(page, language) and page != TUTORIAL]
     return pytest.mark.parametrize("page", having, ids=lambda page: page.name)
 
 
@@ -51,7 +53,9 @@ def commands(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if commands(p) and p.name != "gpu.md"], ids=lambda page: page.name
+    "page",
+    [p for p in PAGES if commands(p) and p.name not in ("gpu.md", TUTORIAL.name)],
+    ids=lambda page: page.name,
 )
 def test_commands(page, recloom, beside_clicks, tmp_path):
     for line in commands(page):
@@ -60,6 +64,42 @@ def test_commands(page, recloom, beside_clicks, tmp_path):
         if target:
             Path(target).write_text(output, "utf-8")
     assert list(tmp_path.rglob("report.html"))
+
+
+def test_the_tutorial(recloom, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first, last = blocks(TUTORIAL, "python")
+    exec(first, {})
+    results = [recloom(*shlex.split(line)) for line in commands(TUTORIAL)]
+    exec(last, {})
+    said = " ".join(results[0].err.split())
+    assert all(" ".join(shown.split()) in said for shown in blocks(TUTORIAL, "text"))
+    measured = map(float, re.search(r"^liked(.*)", results[1].out, re.M)[1].split())
+    stated = re.findall(r"\| ([\d.]+) \|$", TUTORIAL.read_text("utf-8"), re.M)
+    assert [*measured] == pytest.approx([*map(float, stated)], abs=0.03)
+
+
+def test_each_extension_is_one_file_and_one_line(tmp_path):
+    page, source = ROOT / "docs/extending.md", tmp_path / "recloom"
+    shutil.copytree(ROOT / "src/recloom", source)
+    for code, line in zip(blocks(page, "py"), blocks(page, "text"), strict=True):
+        path = source / code.partition("\n")[0].removeprefix("# ")
+        path.write_text(code, "utf-8")
+        catalog = path.with_name("catalog.py")
+        before, end, after = catalog.read_text("utf-8").rpartition("\n)\n")
+        catalog.write_text(f"{before}\n{line}{end}{after}", "utf-8")
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", "tests/contracts"]
+    result = subprocess.run(
+        [*command, "-k", "gated or position or [count or count]"],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert result.returncode == 0, result.stdout
+    for name in ("gated", "position", "count"):
+        assert re.search(rf"ships\w*\[{name}\] PASSED", result.stdout)
 
 
 def test_the_sharded_example(tmp_path):
