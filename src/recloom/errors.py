@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 __all__ = ["UserError"]
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 class UserError(ValueError):
@@ -18,5 +18,5 @@ def suggest(name: str, known: Iterable[str], show: Callable[[str], str] = str) -
     by_lower = {choice.lower(): choice for choice in choices}
     if close := difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.7):
         return f"Did you mean {show(by_lower[close[0]])!r}?"
-    more = f" and {len(choices) - _MOST_LISTED} more" if len(choices) > _MOST_LISTED else ""
-    return f"Choose from {', '.join(repr(show(c)) for c in choices[:_MOST_LISTED])}{more}."
+    more = f" and {len(choices) - _MAX_LISTED} more" if len(choices) > _MAX_LISTED else ""
+    return f"Choose from {', '.join(repr(show(c)) for c in choices[:_MAX_LISTED])}{more}."

@@ -110,7 +110,7 @@ def test_a_child_forked_before_the_first_lookup_does_not_hang():
 STEP = """
 import numba.core.caching, torch
 from recloom.embedding import *
-from recloom import _compiler as compiler
+from recloom._native import compiler
 from recloom.embedding.kernels.cpu import lookup_drivers, update_driver
 {setup}
 compiled, compile = [], compiler._compile

@@ -58,7 +58,7 @@ def quantized():
 
 def wide_keys():
     op = BatchedEmbedding([Table("t", 9, 64)])
-    optimizer, op._ledger.hold = embedding.SGD(op), torch.zeros(())
+    optimizer, op._fault_log.hold = embedding.SGD(op), torch.zeros(())
     op(torch.zeros(1024, dtype=torch.int64), torch.arange(1025)).sum().backward()
     with mock.patch.object(update_launch, "NARROW_KEYS", 0):
         optimizer.step()

@@ -25,7 +25,7 @@ def op():
 @pytest.fixture
 def unheard(op, monkeypatch):
     """As when the host is far ahead of the device."""
-    monkeypatch.setattr(op._ledger, "poll", lambda: None)
+    monkeypatch.setattr(op._fault_log, "poll", lambda: None)
 
 
 def step(op, optimizer, item):
@@ -155,7 +155,7 @@ def test_a_step_does_not_wait(monkeypatch, poolings, sizes):
     case = Case(tables, [0, 1], sizes, weighted=True)
     op, batch = case.operator(), case.batch()
     before, optimizer = op.weight("t0").clone(), Adam(op, lr=0.1)
-    batch.run(op)  # makes the ledger
+    batch.run(op)  # makes the fault log
     with no_waiting(monkeypatch):
         batch.run(op).sum().backward()
         optimizer.scale_grad(0.5)

@@ -37,18 +37,18 @@ class ProcessGroup:
 
     @classmethod
     def of_all_ranks(cls, device: torch.device, timeout: float) -> "ProcessGroup":
-        process_group, limit = cls(device), timedelta(seconds=timeout)
-        process_group.rank, process_group.size = (
+        group, limit = cls(device), timedelta(seconds=timeout)
+        group.rank, group.size = (
             distributed.get_rank(),
             distributed.get_world_size(),
         )
-        process_group.timeout = timeout
-        process_group.messages = distributed.new_group(backend="gloo", timeout=limit)
+        group.timeout = timeout
+        group.messages = distributed.new_group(backend="gloo", timeout=limit)
         backend = "nccl" if device.type == "cuda" else "gloo"
-        process_group.tensors = distributed.new_group(backend=backend, timeout=limit)
-        if device.type == "cpu" and process_group.size <= same_host.MOST_RANKS:
-            process_group.shortcut = process_group._find_shortcut()
-        return process_group
+        group.tensors = distributed.new_group(backend=backend, timeout=limit)
+        if device.type == "cpu" and group.size <= same_host.MAX_RANKS:
+            group.shortcut = group._find_shortcut()
+        return group
 
     def _find_shortcut(self) -> same_host.SameHost | None:
         shortcut, address, usable = None, {}, False

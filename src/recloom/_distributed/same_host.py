@@ -18,7 +18,7 @@ import torch
 
 from recloom._distributed.errors import RankError
 
-MOST_RANKS = 64  # each rank holds four descriptors for every other
+MAX_RANKS = 64  # each rank holds four descriptors for every other
 
 
 class _Box:

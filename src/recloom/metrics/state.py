@@ -39,10 +39,10 @@ class TaskState:
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._bins = settings.bins
         self.sketched = plan.has_curves and settings.lifetime
-        self.most_pending = max(SKETCHED_AT_ONCE, settings.bins)
+        self.max_pending = max(SKETCHED_AT_ONCE, settings.bins)
         everything = plan.has_row_metrics and settings.lifetime
         self._read = sys.maxsize if everything else settings.window  # rows, by `compute`
-        keep = max(self._read, self.most_pending * self.sketched)
+        keep = max(self._read, self.max_pending * self.sketched)
         unit_labels = plan.labels[0] >= 0 and plan.labels[1] <= 1
         self.history = History(keep, bool(plan.segments), plan.grouped, unit_labels)
         self.keeps_rows = keep > 0
@@ -101,7 +101,7 @@ class State:
                 slot = task.history.reserve(batch, count)
                 if batch.groups is not None or batch.segments is not None:
                     write_ids(slot, batch)
-            if task.pending and task.pending + count > task.most_pending:
+            if task.pending and task.pending + count > task.max_pending:
                 behind.append(task)
             jobs.append(Job(number, batch, slot))
             counts.append(count)
@@ -117,7 +117,7 @@ class State:
             if task.keeps_rows:
                 task.history.commit(count)
                 task.pending += count * task.sketched
-                if count > task.most_pending:  # the history will not keep them all
+                if count > task.max_pending:  # the history will not keep them all
                     task.catch_up()
             if window:
                 task.timeline.add(tick, count)

@@ -10,7 +10,7 @@ import numpy as np
 from recloom.metrics.definitions import Array
 
 _FIELDS = _UPDATE, _ROWS, _TIMED, _BEGAN, _ENDED = range(5)
-_LEAST_TRIMMED = 4096 * len(_FIELDS)
+_MIN_TRIMMED = 4096 * len(_FIELDS)
 
 
 class Tick(NamedTuple):
@@ -63,7 +63,7 @@ class Timeline:
 
     def _replace(self, entries: Array) -> None:
         self._log = array.array("d", entries.tobytes())
-        self._trim_at = 2 * len(self._log) + _LEAST_TRIMMED
+        self._trim_at = 2 * len(self._log) + _MIN_TRIMMED
 
 
 class Share(NamedTuple):

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 
 from recloom._torch import memory
-from recloom.embedding.kernels.faults import Ledger
+from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import SKIPPED, Gradient, Kernels, Lookups, Tables
 from recloom.embedding.operator import inputs
 from recloom.embedding.operator.pending import PendingGradients, seal
@@ -27,13 +27,13 @@ class Exchange:
         parts: list[list[Part]],
         received: Received,
         kernels: Kernels,
-        ledger: Ledger,
+        fault_log: FaultLog,
         pending: PendingGradients,
         wire_dtype: torch.dtype,
     ) -> None:
         self._routes, self._parts, self._received = routes, parts, received
-        self._kernels, self._ledger, self._pending = kernels, ledger, pending
-        self._process_group, self._wire_dtype = routes.process_group, wire_dtype
+        self._kernels, self._fault_log, self._pending = kernels, fault_log, pending
+        self._group, self._wire_dtype = routes.group, wire_dtype
         self._local: Lookups | None = None
         self._divisors: dict[int, torch.Tensor] = {}
         self._returned: torch.Tensor | None = None
@@ -52,17 +52,17 @@ class Exchange:
         device, weights = lookups.rows.device, lookups.weights
         if weights is not None:
             sent = torch.cat([_own(weights[p.span], p) for p in chain(*self._parts)])
-            weights = self._process_group.exchange(sent, self._ids_asked, self._ids_served)()
+            weights = self._group.exchange(sent, self._ids_asked, self._ids_served)()
         served = torch.empty(0, dtype=torch.float32, device=device)
         if features := self._routes.local:
             sizes = [*chain(*self._received.bags)]
             given = *self._received[:2], weights, sizes, False
-            self._local = inputs.check_call(self._kernels, features, self._ledger, device, *given)
+            self._local = inputs.check_call(
+                self._kernels, features, self._fault_log, device, *given
+            )
             served = self._kernels.forward(self._local, tables).flatten()
         with annotate("recloom.embedding_exchange"):
-            blocks = self._process_group.swap(
-                served.to(self._wire_dtype), self._served, self._asked
-            )
+            blocks = self._group.swap(served.to(self._wire_dtype), self._served, self._asked)
 
         output = memory.like(served, lookups.layout.shape)
         views, begun = lookups.layout.split(output), set()
@@ -85,13 +85,13 @@ class Exchange:
         served = values.new_empty(0)
         if self._local is not None:
             served = self._kernels.weights_gradient(Gradient(self._local, values), tables)
-        pieces = self._process_group.exchange(served, self._ids_served, self._ids_asked)()
+        pieces = self._group.exchange(served, self._ids_served, self._ids_asked)()
         parts = [*chain(*self._parts)]
         result = torch.zeros_like(gradient.lookups.rows, dtype=torch.float32)
         for part, piece in zip(parts, pieces.split([len(p.rows) for p in parts]), strict=True):
             result[part.span][slice(None) if part.chosen is None else part.chosen] += piece
         # The weights belong to this rank's own loss, whose share is taken further on.
-        return result.mul_(self._process_group.size)
+        return result.mul_(self._group.size)
 
     def add(
         self,
@@ -110,7 +110,7 @@ class Exchange:
         copied = frozenset(number for number in held if placements[number].kind == "replicated")
         if copied:
             summed = replicas.summed(
-                self._kernels, self._ledger, self._process_group, local, tables, copied
+                self._kernels, self._fault_log, self._group, local, tables, copied
             )
             self._pending.add(summed, seal(summed.values), tables, copied, pass_id)
         if held - copied:
@@ -127,10 +127,10 @@ class Exchange:
             view = _columns(views[route.feature], route)
             torch.mul(
                 _own(view, part) if route.sequence else view,
-                1 / self._process_group.size,
+                1 / self._group.size,
                 out=block,
             )
-        pieces = self._process_group.swap(blocks.to(self._wire_dtype), self._asked, self._served)
+        pieces = self._group.swap(blocks.to(self._wire_dtype), self._asked, self._served)
         values = torch.cat(list(pieces), out=memory.like(blocks, (sum(self._served),)))
         return values if self._local is None else values.view(self._local.layout.shape)
 

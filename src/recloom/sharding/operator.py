@@ -13,7 +13,7 @@ from recloom._torch import memory
 from recloom._torch.uncompiled import uncompiled
 from recloom.embedding import BatchedEmbedding, Table
 from recloom.embedding.kernels import select
-from recloom.embedding.kernels.faults import Ledger
+from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import Lookups
 from recloom.embedding.kernels.layout import Layout
 from recloom.embedding.operator import inputs
@@ -27,7 +27,7 @@ from recloom.sharding.exchange import Exchange
 from recloom.sharding.placement import Placement
 from recloom.sharding.routing import Request, Routes
 
-_MOST_PREFETCHED = 64
+_MAX_PREFETCHED = 64
 
 
 class _Input(NamedTuple):
@@ -57,16 +57,16 @@ class ShardedEmbedding(BatchedEmbedding):
         self,
         source: BatchedEmbedding,
         placements: Sequence[Placement],
-        process_group: ProcessGroup,
+        group: ProcessGroup,
         wire_dtype: torch.dtype,
     ) -> None:
-        self._routes = routes = Routes(source._features, placements, process_group)
+        self._routes = routes = Routes(source._features, placements, group)
         options = source.index_dtype, source.offset_dtype, source.bad_ids, source.kernels
         Operator.__init__(self, routes.local, *options)
         self._output_dtype, self._wire_dtype = source._output_dtype, wire_dtype
         self._observers, self.training = source._observers, source.training
-        self._pending, self._served = PendingGradients(), Ledger()
-        self._served.skips = True  # each asker has checked its ids, and marked those to skip
+        self._pending, self._served = PendingGradients(), FaultLog()
+        self._served.skips = True  # each requester has checked its ids, and marked those to skip
         self._split_by_column = frozenset(
             number
             for number, (kind, ranks) in enumerate(placements)
@@ -76,18 +76,18 @@ class ShardedEmbedding(BatchedEmbedding):
         modules = [source._table_module(table.name) for table in source.tables]
         # Ranks may have been seeded differently. Copies of a table must start and round alike.
         own_seeds = [torch.initial_seed(), *(module.seed for module in modules)]
-        self._seed, *seeds = process_group.on_first(lambda: own_seeds)
+        self._seed, *seeds = group.on_first(lambda: own_seeds)
         for module, local, placement, seed in zip(
             modules, routes.local.tables, placements, seeds, strict=True
         ):
-            region = placement.region(module.table, process_group.rank)
-            weight = _shard(module, region, seed, process_group.device)
+            region = placement.region(module.table, group.rank)
+            weight = _shard(module, region, seed, group.device)
             if placement.kind == "replicated":
-                distributed.broadcast(weight.view(torch.uint8), 0, process_group.tensors)
+                distributed.broadcast(weight.view(torch.uint8), 0, group.tensors)
             part = self._modules[local.name] = TableModule(
                 local, weight, seed, (module.table, region)
             )
-            part.is_copy = placement.kind == "replicated" and process_group.rank > 0
+            part.is_copy = placement.kind == "replicated" and group.rank > 0
             part.weight.register_hook(functools.partial(_refuse_dense_gradient, local.name))
             part.weight.requires_grad_(module.weight.requires_grad)
         self.register_state_dict_post_hook(_note_regions)
@@ -106,11 +106,11 @@ class ShardedEmbedding(BatchedEmbedding):
     def _squared_norm(self, squares: Mapping[int, torch.Tensor]) -> torch.Tensor:
         modules = (self._table_module(table.name) for table in self.tables)
         own = {n: squares[n] for n, m in enumerate(modules) if n in squares and not m.is_copy}
-        return self._routes.process_group.add_up(super()._squared_norm(own))
+        return self._routes.group.add_up(super()._squared_norm(own))
 
     def _prefetch(self, *arguments: Any) -> None:
         given = _Input(*arguments)
-        if len(self._prefetched) == _MOST_PREFETCHED:
+        if len(self._prefetched) == _MAX_PREFETCHED:
             self._prefetched.popleft()[2].discard()
         self._prefetched.append((given, given.mark(), self._request(given)))
 
@@ -119,10 +119,10 @@ class ShardedEmbedding(BatchedEmbedding):
         checked: Lookups | Exception
         try:
             device = self._checked_tables().weights[0].device
-            self._ledger.skips = self.bad_ids == "skip"
+            self._fault_log.skips = self.bad_ids == "skip"
             kernels, whole = select(self.kernels, device), self._routes.whole
-            checked = inputs.check_call(kernels, whole, self._ledger, device, *given, True)
-            self._ledger.settle()  # routing reads the offsets anyway
+            checked = inputs.check_call(kernels, whole, self._fault_log, device, *given, True)
+            self._fault_log.settle()  # routing reads the offsets anyway
         except (ValueError, TypeError, IndexError) as error:
             checked = error  # raised once the other ranks know, so that none is left waiting
         return Request(self._routes, checked)
@@ -131,9 +131,7 @@ class ShardedEmbedding(BatchedEmbedding):
         if self._prefetched:
             # One object may stand for several batches on some ranks only, so all must agree.
             mark = given.mark()
-            misses = self._routes.process_group.maximum(
-                *(own != mark for _, own, _ in self._prefetched)
-            )
+            misses = self._routes.group.maximum(*(own != mark for _, own, _ in self._prefetched))
             if 0 in misses:
                 for _ in range(misses.index(0)):
                     self._prefetched.popleft()[2].discard()
@@ -179,7 +177,7 @@ class ShardedEmbedding(BatchedEmbedding):
                 metadata.get("regions", {}).get(table.name) == repr(module.region)
                 or state[key].data_ptr() == module.weight.data_ptr()
             ):
-                rank = self._routes.process_group.rank
+                rank = self._routes.group.rank
                 raise ValueError(
                     f"{key} is a shard, and is not known to be rank {rank}'s. "
                     "Save whole tables with recloom.train.save_weights, and load those."

@@ -83,7 +83,7 @@ class Demand:
             size = 4 * self.table.rows * (self.table.dim + 1)
             return np.full(ranks, 4 * size * (ranks - 1) / ranks)
         count = len(placement.ranks)
-        pair = self.served(placement.kind, count) / count / ranks  # of one shard and one asker
+        pair = self.served(placement.kind, count) / count / ranks  # of one shard and one requester
         traffic = np.full(ranks, pair * count)
         traffic[list(placement.ranks)] += pair * (ranks - 2)
         return traffic

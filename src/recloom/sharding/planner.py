@@ -20,7 +20,7 @@ Pin = Kind | int
 Traffic = Mapping[str, tuple[float, float]]  # by table: a batch's bags and ids
 
 USUAL_BATCH = 4096
-MOST_RANKS = 1 << 16
+MAX_RANKS = 1 << 16
 WIRE_DTYPES = (torch.float32, torch.bfloat16)
 _ID_COST = 32  # sorting an id costs about as much as adding this many columns
 _LARGEST_SHARE = 0.6  # of a rank's fair load, that one shard may be
@@ -127,20 +127,20 @@ class _Packing:
     def _options(self, demand: Demand, pin: Pin | None) -> Iterator[tuple[Kind, int]]:
         """Best first. The last takes the least memory from any one rank."""
         table, ranks = demand.table, self._ranks
-        most: dict[Kind, int] = {
+        max_shards: dict[Kind, int] = {
             "table": 1,
             "row": min(ranks, table.rows),
             "column": min(ranks, table.dim),
             "replicated": ranks,
         }
         if isinstance(pin, str):
-            yield pin, most[pin]
+            yield pin, max_shards[pin]
             return
         if self._balance and ranks > 1 and self._is_worth_replicating(demand):
             yield "replicated", ranks
         count = ranks if self._split_all else math.ceil(self._load(demand) / _LARGEST_SHARE)
         while True:
-            count = min(count, most["row"])
+            count = min(count, max_shards["row"])
             if count == 1:
                 yield "table", 1
             else:
@@ -148,7 +148,7 @@ class _Packing:
                 if self._balance and self._may_cut_rows and cheaper and 4 * count <= table.dim:
                     yield "column", count
                 yield "row", count
-            if count == most["row"]:
+            if count == max_shards["row"]:
                 return
             count += math.ceil(count / 4)
 
@@ -175,8 +175,8 @@ def _work(demand: Demand) -> float:
 def _check(
     ranks: int, optimizer: type[SparseOptimizer], memory: float | None, wire_dtype: torch.dtype
 ) -> None:
-    if not isinstance(ranks, Integral) or not 1 <= ranks <= MOST_RANKS:
-        raise UserError(f"ranks must be a whole number from 1 to {MOST_RANKS:,}, got {ranks!r}.")
+    if not isinstance(ranks, Integral) or not 1 <= ranks <= MAX_RANKS:
+        raise UserError(f"ranks must be a whole number from 1 to {MAX_RANKS:,}, got {ranks!r}.")
     if not (isinstance(optimizer, type) and issubclass(optimizer, SparseOptimizer)):
         raise TypeError(f"optimizer must be a class such as RowwiseAdagrad, got {optimizer!r}.")
     if memory is not None and not memory > 0:

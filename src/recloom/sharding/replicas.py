@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from recloom._distributed.group import ProcessGroup
-from recloom.embedding.kernels.faults import Ledger
+from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import SKIPPED, Gradient, Kernels, Tables, Targets
 from recloom.embedding.kernels.rules import Operand
 from recloom.embedding.operator import inputs
@@ -20,8 +20,8 @@ def _note_gradient(w: Operand, g: Operand, state: SimpleNamespace, s: SimpleName
 @annotate("recloom.gradient_exchange")
 def summed(
     kernels: Kernels,
-    ledger: Ledger,
-    process_group: ProcessGroup,
+    fault_log: FaultLog,
+    group: ProcessGroup,
     own: Gradient,
     tables: Tables,
     numbers: frozenset[int],
@@ -42,14 +42,16 @@ def summed(
         for gradient, read in zip(values.split(sizes), reads.split(rows), strict=True)
     ]
     kernels.update([own], Targets(tables, order, states), _note_gradient, {}, None)
-    process_group.add_up(both)
+    group.add_up(both)
 
     device, batch_sizes = both.device, [0] * len(features)
     for number, count in zip(order, rows, strict=True):
         batch_sizes[features.table_map.index(number)] = count
     ids = torch.cat([torch.arange(count, device=device) for count in rows])
     given = ids.masked_fill_(reads == 0, SKIPPED), torch.arange(len(ids) + 1, device=device)
-    lookups = inputs.check_call(kernels, features, ledger, device, *given, None, batch_sizes, False)
+    lookups = inputs.check_call(
+        kernels, features, fault_log, device, *given, None, batch_sizes, False
+    )
     if lookups.deferred is not None and lookups.deferred.divisors is not None:
         lookups.deferred.divisors.fill_(1)  # which a forward pass would have done
     return Gradient(lookups, values.view(lookups.layout.shape))

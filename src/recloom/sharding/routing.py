@@ -30,30 +30,30 @@ class Routes:
     """What each rank serves to this one, and what this one serves to each. It never changes."""
 
     def __init__(
-        self, whole: Features, placements: Sequence[Placement], process_group: ProcessGroup
+        self, whole: Features, placements: Sequence[Placement], group: ProcessGroup
     ) -> None:
-        self.whole, self.placements, self.process_group = whole, placements, process_group
-        self.asked: list[list[Route]] = [[] for _ in range(process_group.size)]
-        self.served: list[list[Route]] = [[] for _ in range(process_group.size)]
+        self.whole, self.placements, self.group = whole, placements, group
+        self.asked: list[list[Route]] = [[] for _ in range(group.size)]
+        self.served: list[list[Route]] = [[] for _ in range(group.size)]
         for feature, number in enumerate(whole.table_map):
             table, placement = whole.tables[number], placements[number]
             by_row = placement.kind == "row" and len(placement.ranks) > 1
             replicated = placement.kind == "replicated"
-            for place, rank in enumerate([process_group.rank] if replicated else placement.ranks):
+            for place, rank in enumerate([group.rank] if replicated else placement.ranks):
                 columns = placement.shard(table, place).columns
                 route = Route(feature, place, columns, by_row, table.pooling == "none")
                 self.asked[rank].append(route)
-                if rank == process_group.rank:
-                    for asker in [rank] if replicated else range(process_group.size):
-                        self.served[asker].append(route)
-        # Each asker's bags are features of their own. Ids are then looked up in the order in which
-        # they arrive, and the output is in the order in which it leaves.
+                if rank == group.rank:
+                    for requester in [rank] if replicated else range(group.size):
+                        self.served[requester].append(route)
+        # Each requester's bags are features of their own. Ids are then looked up in the order in
+        # which they arrive, and the output is in the order in which it leaves.
         table_map = [whole.table_map[route.feature] for routes in self.served for route in routes]
         self.local = Features(tuple(map(self._local, whole.tables, placements)), tuple(table_map))
 
     def _local(self, table: Table, placement: Placement) -> Table:
-        rows, dim = placement.region(table, self.process_group.rank).shape
-        # Only the asker knows how many ids a bag has on all ranks.
+        rows, dim = placement.region(table, self.group.rank).shape
+        # Only the requester knows how many ids a bag has on all ranks.
         pooling = "sum" if self.divides(table, placement) else table.pooling
         return replace(table, rows=rows or 1, dim=dim, pooling=pooling)
 
@@ -74,7 +74,7 @@ class Part(NamedTuple):
 class Received(NamedTuple):
     indices: torch.Tensor
     offsets: torch.Tensor
-    bags: list[list[int]]  # for each asker, by route
+    bags: list[list[int]]  # for each requester, by route
     ids: list[list[int]]
 
 
@@ -102,9 +102,7 @@ class Request:
         sent, received = (
             [1 + 2 * len(own) for own in side] for side in (routes.asked, routes.served)
         )
-        self._header = routes.process_group.exchange(
-            torch.tensor(header, device="cpu"), sent, received
-        )
+        self._header = routes.group.exchange(torch.tensor(header, device="cpu"), sent, received)
         self._header_sizes = received
         self._headers: list[list[int]] | None = None
         self._payload: Callable[[], torch.Tensor] | None = None
@@ -116,7 +114,7 @@ class Request:
         self._headers = [own.tolist() for own in self._header().split(self._header_sizes)]
         if all(header[0] >= 0 for header in self._headers):
             pieces = [[p.lengths for p in own] + [p.rows for p in own] for own in self.parts]
-            self._payload = self._routes.process_group.exchange(
+            self._payload = self._routes.group.exchange(
                 torch.cat([piece for own in pieces for piece in own]),
                 [sum(map(torch.numel, own)) for own in pieces],
                 [sum(header[1:]) for header in self._headers],

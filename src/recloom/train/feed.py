@@ -38,20 +38,22 @@ class Feed:
     def __init__(
         self,
         batches: Iterable[Any],
-        process_group: ProcessGroup | None = None,
+        group: ProcessGroup | None = None,
         send_ahead: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._process_group, self._send_ahead = process_group or ProcessGroup(), send_ahead
+        self._group, self._send_ahead = group or ProcessGroup(), send_ahead
         self._batches: Any = batches
         self._stateful = hasattr(batches, "state_dict") and hasattr(batches, "load_state_dict")
         self._iterator: Iterator[Any] = iter(())
         self._at_start: dict[str, Any] | None = None
         self.count = _length(batches)
         # Ranks whose lengths are not known to be equal must compare notes at every batch.
-        most, least = self._process_group.maximum(self.count or math.inf, -(self.count or 0))
-        self._in_step = most == -least
-        if self._process_group.size > 1 and math.isfinite(most) and not self._in_step:
-            raise ValueError(f"The ranks have {-least:.0f} to {most:.0f} batches. {_EVEN_OUT}")
+        # A length that is not known counts as infinite in the first, and as 0 in the second.
+        longest, negated = self._group.maximum(self.count or math.inf, -(self.count or 0))
+        shortest = -negated
+        self._in_step = longest == shortest
+        if self._group.size > 1 and math.isfinite(longest) and not self._in_step:
+            raise ValueError(f"The ranks have {shortest:.0f} to {longest:.0f} batches. {_EVEN_OUT}")
         self._peeked: _Peeked | None = None
         self._given = 0  # in this pass
         # A loader need not restore a finished pass exactly, so one is saved as just short of that.
@@ -64,8 +66,8 @@ class Feed:
         states = self._own_randomness()
         try:
             self._iterator = iter(self._batches)
-            while group := self._fetch():
-                yield group[0]
+            while fetched := self._fetch():
+                yield fetched[0]
         finally:
             self._set_own_randomness(states)
 
@@ -79,19 +81,19 @@ class Feed:
 
     def take(self, count: int) -> list[Fetched]:
         """Fewer at the end of an epoch."""
-        group: list[Fetched] = []
-        while len(group) < count and not self._ended:
-            self.failed_in_place = not (group and self._stateful)
+        taken: list[Fetched] = []
+        while len(taken) < count and not self._ended:
+            self.failed_in_place = not (taken and self._stateful)
             fetched = self._fetch()
             self.failed_in_place, self._ended = False, not fetched
             if fetched:
-                group += fetched
+                taken += fetched
                 self._given += 1
                 last = self._stateful and self._given == self.count
                 self._after_last = copied(self._batches.state_dict()) if last else None
         if self._send_ahead is not None and not self._ended and self._given != self.count:
             self._peek()
-        return group
+        return taken
 
     def _peek(self) -> None:
         own = copied(self._batches.state_dict()) if self._stateful else None
@@ -107,7 +109,7 @@ class Feed:
         with annotate("recloom.data_wait"):
             found = list(itertools.islice(self._iterator, 1))
         seconds = perf_counter() - began
-        if not self._in_step and all(self._process_group.maximum(len(found), not found)):
+        if not self._in_step and all(self._group.maximum(len(found), not found)):
             raise ValueError(f"Some ranks have run out of batches, and others not. {_EVEN_OUT}")
         return [(self._send_ahead(x) if self._send_ahead else x, seconds) for x in found]
 

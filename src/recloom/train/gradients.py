@@ -41,9 +41,9 @@ def scale(optimizers: Optimizers, factor: float | torch.Tensor) -> None:
         optimizer.scale_grad(factor)
 
 
-def clip(optimizers: Optimizers, most: float) -> None:
+def clip(optimizers: Optimizers, limit: float) -> None:
     """As `clip_grad_norm_`, with the tables counted in."""
     parts = [*map(values, dense(optimizers)), *(each.grad_norm() for each in sparse(optimizers))]
-    factor = (most / (torch.nn.utils.get_total_norm(parts) + 1e-6)).clamp(max=1)
+    factor = (limit / (torch.nn.utils.get_total_norm(parts) + 1e-6)).clamp(max=1)
     if not (factor.is_cpu and factor == 1):  # asking a GPU would cost more than scaling
         scale(optimizers, factor)

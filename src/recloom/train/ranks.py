@@ -12,30 +12,28 @@ from recloom._distributed.group import ProcessGroup
 from recloom.train.state import LoopState, StepResult
 
 
-def pooled(result: StepResult, process_group: ProcessGroup) -> tuple[StepResult, torch.Tensor]:
+def pooled(result: StepResult, group: ProcessGroup) -> tuple[StepResult, torch.Tensor]:
     """The result with the loss and rows of all ranks, and the loss to go backward from.
 
     Gradients are averaged over the ranks, so a rank with more rows must count for more.
     """
-    if process_group.size == 1:
+    if group.size == 1:
         return result, result.loss
     # The mean loss of no rows may well be NaN.
-    rows, total = process_group.total(result.rows, result.rows and result.loss.item() * result.rows)
+    rows, total = group.total(result.rows, result.rows and result.loss.item() * result.rows)
     loss = torch.full_like(result.loss, total / rows if rows else torch.nan)
-    share = result.rows * process_group.size / rows if rows else 0
+    share = result.rows * group.size / rows if rows else 0
     return result._replace(loss=loss, rows=int(rows)), result.loss * share
 
 
-def same_results(own: dict[str, float], process_group: ProcessGroup) -> dict[str, float]:
+def same_results(own: dict[str, float], group: ProcessGroup) -> dict[str, float]:
     """Rank 0's, so that hooks decide alike on every rank."""
-    if process_group.size == 1:
+    if group.size == 1:
         return own
-    first, *others = (json.loads(each) for each in process_group.gather(json.dumps(own).encode()))
+    first, *others = (json.loads(each) for each in group.gather(json.dumps(own).encode()))
     for name, value in first.items():
         values = [other.get(name, math.nan) for other in others]
-        if not (
-            process_group.rank or np.allclose(values, value, rtol=1e-6, atol=0, equal_nan=True)
-        ):
+        if not (group.rank or np.allclose(values, value, rtol=1e-6, atol=0, equal_nan=True)):
             warnings.warn(
                 f"The ranks differ in the metric {name!r}, and rank 0's value is used. Have "
                 "compute() combine the rows of all ranks, as MetricSet does.",
@@ -44,11 +42,9 @@ def same_results(own: dict[str, float], process_group: ProcessGroup) -> dict[str
     return dict(first)
 
 
-def agree(state: LoopState, received: signal.Signals | None, process_group: ProcessGroup) -> None:
+def agree(state: LoopState, received: signal.Signals | None, group: ProcessGroup) -> None:
     """A stop or a signal on any rank becomes that of all."""
-    paused, stopped, number = process_group.maximum(
-        state.wants_pause, state.wants_stop, received or 0
-    )
+    paused, stopped, number = group.maximum(state.wants_pause, state.wants_stop, received or 0)
     state.paused |= bool(paused)
     state.position.stopped |= bool(stopped)
     state.signal = signal.Signals(int(number)) if number else None

@@ -65,9 +65,9 @@ def restore(setup: Setup, state: LoopState, feed: Feed, saved: dict[str, Any]) -
     """The tensors of `saved` are mapped from a file, so all that is kept is copied from them."""
     _check(_description(setup, feed), saved["description"])
     _check(_shapes(shards.whole_weights(setup.model)), _shapes(shards.saved_weights(saved)))
-    process_group, ranks_then = setup.process_group, len(saved.get("parts", [None]))
-    if process_group.size > 1 or ranks_then > 1:
-        saved = shards.join(saved, setup.model, setup.optimizers, process_group.rank)
+    group, ranks_then = setup.process_group, len(saved.get("parts", [None]))
+    if group.size > 1 or ranks_then > 1:
+        saved = shards.join(saved, setup.model, setup.optimizers, group.rank)
     position = state.position = Position(**saved["position"])
     state.train_loss, state.resumed = Mean(*saved["train_loss"]), True
     setup.model.load_state_dict(saved["model"])
@@ -76,11 +76,11 @@ def restore(setup: Setup, state: LoopState, feed: Feed, saved: dict[str, Any]) -
         module.training = name not in in_eval_mode
     for optimizer, own in zip(setup.optimizers, saved["optimizers"], strict=True):
         optimizer.load_state_dict(own if isinstance(optimizer, SparseOptimizer) else copied(own))
-    if setup.train_metrics is not None and process_group.size == ranks_then:
+    if setup.train_metrics is not None and group.size == ranks_then:
         setup.train_metrics.load_state_dict(copied(saved["train_metrics"]))
     elif setup.train_metrics is not None:
         setup.train_metrics.reset()
-        if not (process_group.rank or position.epoch_done):
+        if not (group.rank or position.epoch_done):
             warnings.warn(
                 "The number of ranks has changed, so this epoch's training metrics cover only the "
                 "steps from here on.",
@@ -94,10 +94,9 @@ def restore(setup: Setup, state: LoopState, feed: Feed, saved: dict[str, Any]) -
             warnings.warn(f"The checkpoint has no hook {name}, so it starts afresh.", stacklevel=1)
     used = None if position.epoch_done else position.batches
     feed.resume(copied(saved["batches"]), position.epoch, used)
-    if (
-        process_group.rank >= ranks_then
-    ):  # it has rank 0's random state, and would drop out the same units
-        torch.manual_seed(int(torch.randint(2**31, ())) + process_group.rank)
+    if group.rank >= ranks_then:
+        # A new rank has loaded rank 0's random state, and would drop out the same units.
+        torch.manual_seed(int(torch.randint(2**31, ())) + group.rank)
 
 
 def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:

@@ -166,10 +166,10 @@ def _resume(
 ) -> None:
     if saved is None:
         return
-    for name, most in (("epoch", epochs), ("step", steps)):
-        if most is not None and (reached := saved["position"][name]) > most:
+    for name, limit in (("epoch", epochs), ("step", steps)):
+        if limit is not None and (reached := saved["position"][name]) > limit:
             raise UserError(
-                f"Cannot resume with {name}s={most}: the run has reached {name} {reached}. Ask "
+                f"Cannot resume with {name}s={limit}: the run has reached {name} {reached}. Ask "
                 "for at least that many."
             )
     snapshot.restore(loop.setup, loop.state, loop.train, saved)

@@ -98,9 +98,9 @@ def _reuse_problems(name: str, reuse: Reuse, rows: int) -> Iterator[str]:
     lengths = [1, *(length for length, _ in reuse.windows)]
     if lengths != sorted(set(lengths)):
         yield f"{name}.windows must have rising numbers of batches, above 1. {fix}"
-    most = max([sum(own for _, own in reuse.repeats), *(own for _, own in reuse.windows)])
-    if most > rows * (1 + _ROUNDING):
-        yield f"{name} counts {most:,.0f} distinct rows, but Es gives the table {rows:,}. {fix}"
+    distinct = max([sum(own for _, own in reuse.repeats), *(own for _, own in reuse.windows)])
+    if distinct > rows * (1 + _ROUNDING):
+        yield f"{name} counts {distinct:,.0f} distinct rows, but Es gives the table {rows:,}. {fix}"
 
 
 def warn_of_overruled_fields(config: DataConfig) -> None:

@@ -10,14 +10,14 @@ from recloom.workload import zipf
 from recloom.workload.fields import Reuse
 from recloom.workload.histograms import Floats, short, total_below
 
-_MOST_HITTERS = 20  # FBGEMM's limit
+_MAX_HITTERS = 20  # FBGEMM's limit
 _HITTER_LOOKUPS = 8  # in a batch; a row with fewer may top it by chance
 _STEEPEST = 4.0
 _THINNINGS = np.array([1 / 64, 1 / 16, 1 / 4])
 _OFFSETS = 2.0 ** np.array([0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 18, 20])
 # FBGEMM's generator rejects about 1 / sum((k + q) ** -s) draws for each that it keeps from the
 # tail, and would run for hours on a steep one with a large q.
-_MOST_REJECTIONS = 300
+_MAX_REJECTIONS = 300
 _SKETCH_ERROR, _MODEL_ERROR = 0.02, 0.002
 _FLAT_CREDIT = 2  # in squared standard errors
 
@@ -30,7 +30,7 @@ def fit(reuse: Reuse | None, rows: int, batches: int) -> dict[str, object]:
     counts, amounts = repeats.T
     lookups = counts @ amounts
     # The tail keeps a row at least, without which FBGEMM's generator fails.
-    hottest = np.diff(total_below(repeats, np.arange(min(_MOST_HITTERS + 1, rows))))
+    hottest = np.diff(total_below(repeats, np.arange(min(_MAX_HITTERS + 1, rows))))
     hottest = hottest[hottest >= _HITTER_LOOKUPS]
     hitters = [short(count / lookups * (1 - 1e-5)) for count in hottest.tolist()]
 
@@ -59,7 +59,7 @@ def _fit_tail(
         totals = weights @ sizes
         chances = mass * (weights / totals[:, None])
         too_many = zipf.expected_distinct(sizes, chances, draws[0]) > distinct[0]
-        quick = totals > mass / _MOST_REJECTIONS
+        quick = totals > mass / _MAX_REJECTIONS
         exponents += np.where(too_many & quick, step, -step)[:, None]
         step /= 2
     # Where the measurements cannot tell, the simpler is likelier: plain Zipf, or a flat tail.

@@ -62,8 +62,8 @@ def _limits() -> Iterator[int]:
         ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
     ):
         with contextlib.suppress(OSError, LookupError, ValueError):
-            most = int((_CONTROL_GROUP / limit).read_text())
-            yield most - _counters(_CONTROL_GROUP / counters)[used]
+            allowed = int((_CONTROL_GROUP / limit).read_text())
+            yield allowed - _counters(_CONTROL_GROUP / counters)[used]
 
 
 def _counters(path: Path) -> dict[str, int]:

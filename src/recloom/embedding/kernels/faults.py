@@ -1,4 +1,4 @@
-"""Bad ids and offsets: their errors, and the ledger in which a GPU notes them for later."""
+"""Bad ids and offsets: their errors, and the fault log in which a GPU notes them for later."""
 
 import contextlib
 import threading
@@ -14,7 +14,7 @@ from recloom._torch.host_buffer import HostBuffer
 from recloom.embedding.kernels.layout import Features, Layout
 
 BAD_OFFSETS, BAD_ID = 1, 2
-_MOST_AHEAD = 4096  # updates; CUDA blocks the host long before it has queued so many
+_MAX_AHEAD = 4096  # updates; CUDA blocks the host long before it has queued so many
 
 
 class Fault(NamedTuple):
@@ -72,10 +72,10 @@ def id_error(
     return Fault(BAD_ID, position, *found).error(layout.features)
 
 
-LEDGER = (*Fault._fields, "call", "skipped")
+FAULT_LOG = (*Fault._fields, "call", "skipped")
 
 
-class Ledger:
+class FaultLog:
     """What an operator's calls on a GPU have found, kept there so that no call waits.
 
     From a fault until its error has been raised, the kernels withhold every update.
@@ -87,16 +87,16 @@ class Ledger:
         self.hold: torch.Tensor | None = None  # while it is not 0, updates are withheld too
         self._state: tuple[HostBuffer, Features] | None = None
         self.calls = 0
-        self._updates: deque[tuple[int, weakref.WeakMethod[Any]]] = deque(maxlen=_MOST_AHEAD)
+        self._updates: deque[tuple[int, weakref.WeakMethod[Any]]] = deque(maxlen=_MAX_AHEAD)
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.settle()
-        return Ledger, (), {"skips": self.skips, "skipped": self.skipped}
+        return FaultLog, (), {"skips": self.skips, "skipped": self.skipped}
 
     @property
     def record(self) -> torch.Tensor | None:
-        """The fields of LEDGER, once there has been a call on a GPU."""
+        """The fields of FAULT_LOG, once there has been a call on a GPU."""
         return None if self._state is None else self._state[0].tensor
 
     @contextlib.contextmanager
@@ -105,7 +105,7 @@ class Ledger:
         with self._lock:
             if self._state is None or self._state[0].tensor.device != device:
                 self.settle()
-                self._state = HostBuffer(len(LEDGER), device), features
+                self._state = HostBuffer(len(FAULT_LOG), device), features
             self.calls = self.calls % (2**31 - 1) + 1
             yield self._state[0].tensor, self.calls
             self._state[0].send()
@@ -126,8 +126,8 @@ class Ledger:
         if self._state is None:
             return
         with self._lock:
-            mirror, features = self._state
-            *fields, call, skipped = mirror.take()
+            buffer, features = self._state
+            *fields, call, skipped = buffer.take()
             self.skipped += skipped
             if (fault := Fault(*fields)).kind:
                 self.take_back(call)

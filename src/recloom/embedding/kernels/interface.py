@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from recloom.embedding.kernels.faults import Ledger
+from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.layout import Features, Layout, Records
 from recloom.embedding.kernels.rules import Rule, Setting
 
@@ -26,7 +26,7 @@ def quantized_row_bytes(dim: int, bits: int) -> int:
 class Deferred(NamedTuple):
     """What a GPU knows of a call, and the host does not."""
 
-    ledger: Ledger
+    fault_log: FaultLog
     status: torch.Tensor
     divisors: torch.Tensor | None  # by bag, of those that take a mean, once forward has run
 
@@ -74,11 +74,11 @@ class Kernels(Protocol):
     """Callers have checked every shape, dtype and device; kernels check ids and offsets."""
 
     def check(
-        self, indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, ledger: Ledger
+        self, indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, fault_log: FaultLog
     ) -> Lookups | None:
         """The call without its weights, or None if the offsets are bad.
 
-        Kernels that would have to wait for their findings write them to `ledger` instead.
+        Kernels that would have to wait for their findings write them to `fault_log` instead.
         """
 
     def forward(self, lookups: Lookups, tables: Tables) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from recloom.embedding.kernels import rounding
-from recloom.embedding.kernels.faults import Ledger
+from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import (
     QUANTIZED_HEADER_BYTES,
     SKIPPED,
@@ -83,7 +83,7 @@ def decode(stored: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
 
 
 def check(
-    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, ledger: Ledger
+    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, fault_log: FaultLog
 ) -> Lookups | None:
     if offsets[0] != 0 or offsets[-1] != len(indices) or (offsets[1:] < offsets[:-1]).any():
         return None

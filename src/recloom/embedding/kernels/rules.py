@@ -21,7 +21,7 @@ import torch
 Operand = Any  # a row or a per-row number: a tensor, or a code generator's stand-in
 Setting = float | bool | str | None
 Rule = Callable[[Operand, Operand, SimpleNamespace, SimpleNamespace], Operand]
-MOST_STATES = 2
+MAX_STATES = 2
 
 
 class Recipe(NamedTuple):

@@ -9,7 +9,7 @@ from torch import nn
 
 from recloom._torch.uncompiled import uncompiled
 from recloom.embedding.kernels import KernelChoice, select
-from recloom.embedding.kernels.faults import Ledger
+from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.kernels.layout import Features, Layout
 from recloom.embedding.operator import inputs
@@ -114,7 +114,7 @@ class Operator(nn.Module):
         self.offset_dtype = inputs.check_integer_dtype("offset_dtype", offset_dtype)
         self.bad_ids = bad_ids
         self.kernels = kernels
-        self._ledger = Ledger()
+        self._fault_log = FaultLog()
         self._features = features
         self._output_dtype = torch.float32
         self._checked: tuple[list[int], Tables] | None = None
@@ -146,19 +146,19 @@ class Operator(nn.Module):
     def skipped_ids(self) -> int:
         """How many ids `bad_ids="skip"` has left out. Reading it calls `synchronize`."""
         self.synchronize()
-        return self._ledger.skipped
+        return self._fault_log.skipped
 
     @skipped_ids.setter
     def skipped_ids(self, count: int) -> None:
         self.synchronize()
-        self._ledger.skipped = count
+        self._fault_log.skipped = count
 
     def synchronize(self) -> None:
         """Wait for the GPU, and raise the error of the first bad id or offset that it has found.
 
         On the CPU this does nothing, as the call itself raises.
         """
-        self._ledger.settle()
+        self._fault_log.settle()
 
     def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
         self.synchronize()
@@ -217,11 +217,13 @@ class Operator(nn.Module):
         with annotate("recloom.embedding_lookup") as span:
             tables = self._checked_tables()
             device = tables.weights[0].device
-            kernels, ledger = select(self.kernels, device), self._ledger
-            ledger.poll()
-            ledger.skips = self.bad_ids == "skip"
+            kernels, fault_log = select(self.kernels, device), self._fault_log
+            fault_log.poll()
+            fault_log.skips = self.bad_ids == "skip"
             given = indices, offsets, weights, batch_sizes
-            lookups = inputs.check_call(kernels, self._features, ledger, device, *given, will_split)
+            lookups = inputs.check_call(
+                kernels, self._features, fault_log, device, *given, will_split
+            )
             span.args["lookups"] = lookups.rows.numel()
             output = self._look_up(kernels, lookups, tables, weights)
         return self._finished(output, lookups, indices, offsets)

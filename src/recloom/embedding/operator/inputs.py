@@ -39,7 +39,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 def check_call(
     kernels: Kernels,
     features: Features,
-    ledger: faults.Ledger,
+    fault_log: faults.FaultLog,
     device: torch.device,
     indices: torch.Tensor,
     offsets: torch.Tensor,
@@ -66,19 +66,19 @@ def check_call(
     sizes = check_batch_sizes(len(features), offsets.numel(), batch_sizes)
     uniform = isinstance(sizes, int)
     layout = (_side_by_side if uniform else Layout.side_by_side)(features, sizes)
-    lookups = kernels.check(plain(indices), plain(offsets), layout, ledger)
+    lookups = kernels.check(plain(indices), plain(offsets), layout, fault_log)
     if lookups is None:
         raise faults.offsets_error(layout, offsets, ids)
     if lookups.skipped:
-        if not ledger.skips:
+        if not fault_log.skips:
             raise faults.id_error(layout, indices, lookups.offsets, lookups.rows == SKIPPED)
-        ledger.skipped += lookups.skipped
+        fault_log.skipped += lookups.skipped
     if uniform and features.pooled:
         return lookups if weights is None else lookups._replace(weights=weights)
     if lookups.deferred is not None and features.row_per_id and not will_split:
         return lookups._replace(layout=layout.by_id(ids), weights=weights)
     if not features.pooled:
-        ledger.settle()  # the output's shape depends on the offsets, which must be good
+        fault_log.settle()  # the output's shape depends on the offsets, which must be good
     return lookups._replace(layout=layout.stacked(lookups.offsets), weights=weights)
 
 

@@ -17,8 +17,7 @@ from recloom.embedding.kernels.interface import Tables
 from recloom.embedding.kernels.rules import Operand, Rule, Setting
 from recloom.embedding.operator.base import TableModule
 from recloom.embedding.operator.batched import BatchedEmbedding
-from recloom.embedding.optim.cohort import Cohort
-from recloom.embedding.optim.groups import Group, find_tables, make_groups
+from recloom.embedding.optim.groups import Group, UpdateGroup, find_tables, make_groups
 from recloom.embedding.optim.norms import NormMeter
 from recloom.embedding.optim.settings import check_settings
 from recloom.embedding.store import storage
@@ -113,7 +112,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         return settings
 
     def _claim_tables(self) -> None:
-        self._last_cohorts: dict[BatchedEmbedding, tuple[object, list[Cohort]]] = {}
+        self._last_update_groups: dict[BatchedEmbedding, tuple[object, list[UpdateGroup]]] = {}
         self._norm_meter = NormMeter()
         ids = frozenset(id(weight) for group in self.param_groups for weight in group["params"])
         for operator, _ in self._trained:
@@ -203,26 +202,26 @@ class SparseOptimizer(torch.optim.Optimizer):
                         raise RuntimeError("The tables moved after backward. Call zero_grad().")
                     kernels = select(operator.kernels, device)
                     lookups = sum(gradient.lookups.rows.numel() for gradient in gradients)
-                    for cohort in self._cohorts(operator, tables, waiting):
-                        settings = self._settings(cohort.group, cohort.next_step)
+                    for update in self._update_groups(operator, tables, waiting):
+                        settings = self._settings(update.group, update.next_step)
                         with annotate("recloom.embedding_update", lookups=lookups):
-                            kernels.update(gradients, cohort.targets, rule, settings, cohort.seed)
-                        cohort.advance()
-                        operator._ledger.note_update(cohort.retreat)
-                        pending.clear(cohort.targets.numbers, applied=True)
+                            kernels.update(gradients, update.targets, rule, settings, update.seed)
+                        update.advance()
+                        operator._fault_log.note_update(update.retreat)
+                        pending.clear(update.targets.numbers, applied=True)
         return loss
 
-    def _cohorts(
+    def _update_groups(
         self, operator: BatchedEmbedding, tables: Tables, numbers: frozenset[int]
-    ) -> list[Cohort]:
+    ) -> list[UpdateGroup]:
         """Group these tables for the kernels, or reuse the last grouping if nothing has changed."""
 
         def inputs() -> object:
             return tables, numbers, list(map(id, [*self.param_groups, *self.state.values()]))
 
-        known, cohorts = self._last_cohorts.get(operator, (None, []))
-        if known == inputs() and all(cohort.is_current() for cohort in cohorts):
-            return cohorts
+        known, update_groups = self._last_update_groups.get(operator, (None, []))
+        if known == inputs() and all(update.is_current() for update in update_groups):
+            return update_groups
         groups = {id(w): i for i, group in enumerate(self.param_groups) for w in group["params"]}
         members: dict[tuple[int, int], dict[int, dict[str, Any]]] = {}
         for number in sorted(numbers):
@@ -235,12 +234,12 @@ class SparseOptimizer(torch.optim.Optimizer):
             state = self._checked_state(operator._table_module(table.name))
             members.setdefault((groups[id(weight)], state["step"]), {})[number] = state
         names = [kind.name for kind in self._states]
-        cohorts = [
-            Cohort(self.param_groups[group], tables, states, names)
+        update_groups = [
+            UpdateGroup(self.param_groups[group], tables, states, names)
             for (group, _), states in members.items()
         ]
-        self._last_cohorts[operator] = inputs(), cohorts
-        return cohorts
+        self._last_update_groups[operator] = inputs(), update_groups
+        return update_groups
 
     def _checked_state(self, module: TableModule) -> dict[str, Any]:
         """A table's state, created on first use."""

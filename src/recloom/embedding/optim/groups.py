@@ -1,11 +1,19 @@
-"""Finding a model's tables, and sorting them into parameter groups."""
+"""How an optimizer groups a model's tables.
 
+A parameter group is PyTorch's: tables that share their settings. An update group is the part of one
+that a single kernel launch can update.
+"""
+
+import warnings
+import zlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from recloom.embedding.kernels import rounding
+from recloom.embedding.kernels.interface import Tables, Targets
 from recloom.embedding.operator.batched import BatchedEmbedding, operators_in
 from recloom.errors import suggest
 
@@ -51,3 +59,65 @@ def _require_known(argument: str, names: Collection[str], known: list[str]) -> N
     if unknown := sorted(set(names) - set(known), key=str):
         name = unknown[0]
         raise ValueError(f"{argument} has an unknown name, {name!r}. {suggest(str(name), known)}")
+
+
+class UpdateGroup:
+    """One kernel launch updates these tables, which have the same settings and step count.
+
+    It is kept between steps: checking it is far cheaper than preparing each table again.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        tables: Tables,
+        states: dict[int, dict[str, Any]],
+        names: list[str],
+    ) -> None:
+        self.group = group
+        self._states, self._names = list(states.values()), names
+        self._weights = [tables.weights[number] for number in states]
+        self._parameters = [tables.parameters[number] for number in states]
+        self._addresses = self._state_addresses()
+        self._rounds = any(weight.dtype != torch.float32 for weight in self._weights)
+        tensors = [{name: state[name].detach() for name in names} for state in self._states]
+        self.targets = Targets(tables, list(states), tensors)
+
+    def _state_addresses(self) -> list[int]:
+        return [state[name].data_ptr() for name in self._names for state in self._states]
+
+    def is_current(self) -> bool:
+        """Whether the optimizer's state, which users may edit, is still what this was made from."""
+        try:
+            steps = {state["step"] for state in self._states}
+            return len(steps) == 1 and self._state_addresses() == self._addresses
+        except KeyError:
+            return False
+
+    @property
+    def next_step(self) -> int:
+        return int(self._states[0]["step"]) + 1
+
+    @property
+    def seed(self) -> int | None:
+        """The next step's seed for stochastic rounding."""
+        if not (self._rounds and self.group["stochastic_rounding"]):
+            return None
+        return int(rounding.mix(zlib.crc32(f"{self.group['seed']} {self.next_step}".encode())))
+
+    def advance(self) -> None:
+        """Record that the kernels have updated the tables."""
+        torch.autograd.graph.increment_version(self._weights)
+        for state in self._states:
+            state["step"] += 1
+        if any(parameter.grad is not None for parameter in self._parameters):
+            warnings.warn(
+                "A table has a dense .grad, from using its weight outside a lookup. Sparse "
+                "optimizers do not apply that: give the table to a torch.optim optimizer too.",
+                stacklevel=1,
+            )
+
+    def retreat(self) -> None:
+        """Take back the count of a step that a GPU withheld."""
+        for state in self._states:
+            state["step"] -= 1

@@ -54,13 +54,13 @@ def add(
     keys: Array, weights: Array, shift: int, pieces: Sequence[Piece], limit: int
 ) -> tuple[Array, Array, int]:
     """One level of a `Sketch`, from these bins and rows."""
-    most = min(limit, len(keys) + sum(len(p) for p, _, _ in pieces))
-    table = np.empty(2 << (most - 1).bit_length(), _BIN)
+    capacity = min(limit, len(keys) + sum(len(p) for p, _, _ in pieces))
+    table = np.empty(2 << (capacity - 1).bit_length(), _BIN)
     # Except at first, one more bit nearly always makes room.
     for tried in itertools.count():
-        count = _refill(table, keys, weights.ravel(), shift, most)
+        count = _refill(table, keys, weights.ravel(), shift, capacity)
         for piece in pieces:
-            count = _add(table, *piece, shift, count, most)
+            count = _add(table, *piece, shift, count, capacity)
         if count >= 0:
             break
         shift = _least_shift(keys, pieces, limit) if tried else shift + 1
@@ -78,16 +78,16 @@ def _least_shift(keys: Array, pieces: Sequence[Piece], limit: int) -> int:
 
 
 @loop
-def _refill(table: Array, keys: Array, weights: Array, shift: int, most: int) -> int:
-    """Start a hash table of bins. This and `_add` return their number, or -1 if above `most`."""
+def _refill(table: Array, keys: Array, weights: Array, shift: int, capacity: int) -> int:
+    """Start a hash table of bins. This and `_add` return their number, or -1 past `capacity`."""
     for slot in range(len(table)):
         table[slot].name, table[slot].negative, table[slot].positive = UNUSED, 0.0, 0.0
-    count: int = _insert(table, keys, weights, shift, 0, most)
+    count: int = _insert(table, keys, weights, shift, 0, capacity)
     return count
 
 
 @loop
-def _add(table: Array, p: Array, y: Array, w: Array, shift: int, count: int, most: int) -> int:
+def _add(table: Array, p: Array, y: Array, w: Array, shift: int, count: int, capacity: int) -> int:
     block, classes = np.empty(_BLOCK, np.int64), np.empty(2 * _BLOCK)
     for start in range(0, len(p), _BLOCK):
         if count < 0:
@@ -98,12 +98,14 @@ def _add(table: Array, p: Array, y: Array, w: Array, shift: int, count: int, mos
         for row in range(len(labels)):
             label = np.float64(labels[row])
             classes[2 * row], classes[2 * row + 1] = sizes[row] * (1 - label), sizes[row] * label
-        count = _insert(table, block[: len(labels)], classes, shift, count, most)
+        count = _insert(table, block[: len(labels)], classes, shift, count, capacity)
     return count
 
 
 @loop
-def _insert(table: Array, keys: Array, weights: Array, shift: int, count: int, most: int) -> int:
+def _insert(
+    table: Array, keys: Array, weights: Array, shift: int, count: int, capacity: int
+) -> int:
     mask = len(table) - 1
     for row in range(len(keys)):
         # Neighbouring bins get neighbouring slots, so the busy ones share cache lines and rarely
@@ -119,7 +121,7 @@ def _insert(table: Array, keys: Array, weights: Array, shift: int, count: int, m
                 slot = (slot + stride) & mask
                 entry = table[np.uint64(slot)]
             if entry.name == UNUSED:
-                if count == most:
+                if count == capacity:
                     return -1
                 entry.name, count = name, count + 1
         negative, positive = weights[2 * row], weights[2 * row + 1]

@@ -97,16 +97,16 @@ class _Moments:
         self.squares = self.squares + squares + gap * gap * self.count * share
         self.mean, self.count = self.mean + gap * share, self.count + count
 
-    def pool(self, channels: int, process_group: ProcessGroup) -> None:
+    def pool(self, channels: int, group: ProcessGroup) -> None:
         """Become those of all ranks' rows."""
-        if process_group.size == 1:
+        if group.size == 1:
             return
-        every = torch.zeros(process_group.size, 3, channels, dtype=torch.float64, device="cpu")
+        every = torch.zeros(group.size, 3, channels, dtype=torch.float64, device="cpu")
         for row, value in zip(
-            every[process_group.rank], (self.count, self.mean, self.squares), strict=True
+            every[group.rank], (self.count, self.mean, self.squares), strict=True
         ):
             row.copy_(torch.as_tensor(value, dtype=torch.float64))
         self.count, self.mean, self.squares = 0, 0.0, 0.0
-        for counts, mean, squares in process_group.add_up(every):
+        for counts, mean, squares in group.add_up(every):
             if counts[0]:
                 self._merge(int(counts[0]), mean, squares)

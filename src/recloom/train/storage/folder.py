@@ -34,10 +34,10 @@ def checkpoints_in(folder: Path) -> list[Path]:
 class CheckpointFolder:
     """It is locked from construction until `close`, or until the first rank's process dies."""
 
-    def __init__(self, path: Path, keep: int, process_group: ProcessGroup) -> None:
-        self._path, self._keep, self._process_group = path, keep, process_group
+    def __init__(self, path: Path, keep: int, group: ProcessGroup) -> None:
+        self._path, self._keep, self._group = path, keep, group
         self._lock: BaseFileLock | None = None
-        process_group.on_first(self._claim)
+        group.on_first(self._claim)
 
     def _claim(self) -> None:
         self._path.mkdir(parents=True, exist_ok=True)
@@ -55,12 +55,10 @@ class CheckpointFolder:
     def save_parts(self, step: int, common: Mapping[str, Any], own: Mapping[str, Any]) -> None:
         """All ranks write their parts at once. The file that names them comes last."""
         # One step may be saved twice, and its first parts must last until the second are whole.
-        mark = self._process_group.on_first(lambda: secrets.token_hex(4))
-        names = [
-            f"part-{step:08}-{mark}-{rank}.safetensors" for rank in range(self._process_group.size)
-        ]
-        self._process_group.together(lambda: self._write_part(names[self._process_group.rank], own))
-        self._process_group.on_first(lambda: self._commit(step, {**common, "parts": names}, names))
+        mark = self._group.on_first(lambda: secrets.token_hex(4))
+        names = [f"part-{step:08}-{mark}-{rank}.safetensors" for rank in range(self._group.size)]
+        self._group.together(lambda: self._write_part(names[self._group.rank], own))
+        self._group.on_first(lambda: self._commit(step, {**common, "parts": names}, names))
 
     def _write_part(self, name: str, state: Mapping[str, Any]) -> None:
         if not self._path.is_dir():
@@ -82,7 +80,7 @@ class CheckpointFolder:
 
     def newest(self) -> dict[str, Any] | None:
         """The newest whole checkpoint. Damaged ones after it are set aside, with a warning."""
-        name = self._process_group.on_first(self._newest_whole)
+        name = self._group.on_first(self._newest_whole)
         return None if name is None else _load(self._path / name, check=False)
 
     def _newest_whole(self) -> str | None:

@@ -29,9 +29,7 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     module = model.module if isinstance(model, ShardedModel) else model
     process_groups = (
-        each._routes.process_group
-        for each in module.modules()
-        if isinstance(each, ShardedEmbedding)
+        each._routes.group for each in module.modules() if isinstance(each, ShardedEmbedding)
     )
     process_group = (
         model._process_group

@@ -72,10 +72,10 @@ def combine(
     precisions: Sequence[str | None] = chosen("table dtype", table_dtypes, _TABLE_DTYPES)
     precisions = precisions or [recorded.pop() if len(recorded) == 1 else None]
     names = chosen("optimizer", optimizers, OPTIMIZERS) or ["RowwiseAdagrad"]
-    most = max(os.cpu_count() or math.inf, torch.get_num_threads())
+    limit = max(os.cpu_count() or math.inf, torch.get_num_threads())
     for count in threads:
-        if not isinstance(count, int) or not 1 <= count <= most:
-            raise UserError(f"This machine can run 1 to {most} threads, not {count!r}.")
+        if not isinstance(count, int) or not 1 <= count <= limit:
+            raise UserError(f"This machine can run 1 to {limit} threads, not {count!r}.")
     if ("int32", "int32") in integers and max(workload.Es) > 2**31:
         raise UserError(f"int32 ids cannot reach a table of {max(workload.Es):,} rows. Use int64.")
     combinations = itertools.product(

@@ -13,7 +13,7 @@ import torch
 from recloom.workload.generation import Batch
 from recloom.workload.replaying.sides import Side
 
-_LEAST_TURNS = 3
+_MIN_TURNS = 3
 
 
 class Spread(TypedDict):
@@ -88,7 +88,7 @@ def measure(contenders: Sequence[Contender], seconds: float) -> list[Times]:
     samples: list[list[tuple[float, float]]] = [[] for _ in contenders]
     deadline = perf_counter() + seconds
     for turn in itertools.count():
-        if turn >= _LEAST_TURNS and perf_counter() > deadline:
+        if turn >= _MIN_TURNS and perf_counter() > deadline:
             break
         for contender, own in zip(contenders, samples, strict=True):
             own += contender.turn()

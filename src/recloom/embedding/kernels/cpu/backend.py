@@ -9,7 +9,7 @@ from recloom._torch import memory
 from recloom.embedding.kernels.cpu import lookup_drivers, lookup_routines, threads
 from recloom.embedding.kernels.cpu.records import LOOKAHEAD, Call, Check
 from recloom.embedding.kernels.cpu.update_launch import update
-from recloom.embedding.kernels.faults import Ledger
+from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import Gradient, Lookups, Tables
 from recloom.embedding.kernels.layout import Layout
 
@@ -29,7 +29,7 @@ def _pieces(features: int, work: int, team: int) -> int:
 
 
 def check(
-    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, ledger: Ledger
+    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, fault_log: FaultLog
 ) -> Lookups | None:
     ids, entries, features = indices.numel(), offsets.numel(), len(layout.records)
     rows = _empty(ids + LOOKAHEAD, torch.int32).resize_(ids)  # keeps the larger storage

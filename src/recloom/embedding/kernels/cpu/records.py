@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from recloom.embedding.kernels.layout import record_type
-from recloom.embedding.kernels.rules import MOST_STATES
+from recloom.embedding.kernels.rules import MAX_STATES
 
 # `Lookups.rows` has this many readable entries past its end, so that prefetching needs no check.
 LOOKAHEAD = 256
@@ -17,7 +17,7 @@ LOOKAHEAD = 256
 ROW_SHIFT = 32
 # Sorting a key costs about as much as adding this many columns.
 KEY_COST = 32
-MOST_DIGIT_BITS = 12
+MAX_DIGIT_BITS = 12
 
 CHECK = record_type(
     "next_task",  # the counter from which threads claim work
@@ -62,7 +62,7 @@ TABLE = record_type(
     "copy_routine",  # walks the gradient into a block
     "weight",
     "salt",
-    *(f"state{index}" for index in range(MOST_STATES)),
+    *(f"state{index}" for index in range(MAX_STATES)),
 )
 
 # The rows of one table that hash to `part` of `parts`.
@@ -74,8 +74,8 @@ UPDATE = record_type(
     *_TEAM_FIELDS,
     "tasks",
     "task_count",  # set by the planning driver
-    "most_lookups",  # of any one table; likewise
-    "most_floats",  # in any one table's block; likewise
+    "max_lookups",  # of any one table; likewise
+    "max_floats",  # in any one table's block; likewise
     "per_table",  # that driver's working memory: a TALLY for each of the operator's tables
     "tables",
     "table_count",

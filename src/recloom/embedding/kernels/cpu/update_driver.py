@@ -14,7 +14,7 @@ from recloom.embedding.kernels.cpu.records import (
     GRADIENT,
     KEY_COST,
     LOOKAHEAD,
-    MOST_DIGIT_BITS,
+    MAX_DIGIT_BITS,
     ROW_SHIFT,
     SCRATCH,
     TABLE,
@@ -44,8 +44,8 @@ def plan(address: Any) -> None:
     for index in range(job.table_count):
         table = record(job.tables, TABLE, index)
         tally = record(job.per_table, TALLY, table.table)
-        job.most_lookups = max(job.most_lookups, tally.lookups)
-        job.most_floats = max(job.most_floats, tally.floats if tally.scattered else 0)
+        job.max_lookups = max(job.max_lookups, tally.lookups)
+        job.max_floats = max(job.max_floats, tally.floats if tally.scattered else 0)
         total += tally.lookups * (table.dim + KEY_COST)
     # Large tables go first, so that small ones fill the gaps at the end.
     for small in range(2):
@@ -124,8 +124,8 @@ def _sort_by_row(scratch: Any, count: int, rows: int) -> None:
     while (rows - 1) >> bits:
         bits += 1
     # Few keys cannot pay for clearing and summing a large histogram.
-    most = MOST_DIGIT_BITS if count > 4096 else 9 if count > 256 else 6
-    passes = (bits + most - 1) // most
+    limit = MAX_DIGIT_BITS if count > 4096 else 9 if count > 256 else 6
+    passes = (bits + limit - 1) // limit
     digit = (bits + passes - 1) // passes
     mask = (1 << digit) - 1
     slots = pointer(scratch.counts, np.uint32)

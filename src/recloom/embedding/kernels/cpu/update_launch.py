@@ -13,7 +13,7 @@ from recloom.embedding.kernels.cpu import lookup_routines, threads, update_drive
 from recloom.embedding.kernels.cpu.records import (
     KEY_COST,
     LOOKAHEAD,
-    MOST_DIGIT_BITS,
+    MAX_DIGIT_BITS,
     ROW_SHIFT,
     SCRATCH,
     TABLE,
@@ -23,7 +23,7 @@ from recloom.embedding.kernels.cpu.records import (
     Update,
 )
 from recloom.embedding.kernels.interface import Gradient, Targets
-from recloom.embedding.kernels.rules import MOST_STATES, Recipe, Rule, Setting
+from recloom.embedding.kernels.rules import MAX_STATES, Recipe, Rule, Setting
 
 
 def update(
@@ -64,12 +64,12 @@ def update(
         weighted=weighted,
     )
     threads.run(update_driver.plan(), job, 1)
-    if (job.most_lookups | job.most_floats) >> ROW_SHIFT:
+    if (job.max_lookups | job.max_floats) >> ROW_SHIFT:
         raise ValueError(
             "One step takes fewer than 2**32 ids, and as many gradient values, for each table. "
             "Use smaller batches or step more often."
         )
-    job.scratches = _scratch.reserve((team, job.most_lookups, job.most_floats, widest))
+    job.scratches = _scratch.reserve((team, job.max_lookups, job.max_floats, widest))
     threads.run(update_driver.update(), job, team)
 
 
@@ -100,7 +100,7 @@ def _table_records(
             tuple((name, tensor.dim() == 1) for name, tensor in state.items()),
             stochastic and weight.dtype != torch.float32,
         )
-        states = [tensor.data_ptr() for tensor in state.values()] + [0] * (MOST_STATES - len(state))
+        states = [tensor.data_ptr() for tensor in state.values()] + [0] * (MAX_STATES - len(state))
         salt = rounding.salt(table.name)
         copy = lookup_routines.copy_gradient(table.dim, table.pooling)
         rows.append(
@@ -132,7 +132,7 @@ class _Scratch(threading.local):
             "keys": 8 * entries,
             "spare": 8 * entries,
             "runs": 4 * entries,
-            "counts": 8 << MOST_DIGIT_BITS,
+            "counts": 8 << MAX_DIGIT_BITS,
             "block": 4 * floats,
             "elements": 4 * entries,
             "scales": 4 * entries,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from recloom.embedding.kernels.faults import Ledger
+from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.gpu import checks, launching, lookups, records
 from recloom.embedding.kernels.gpu.launching import features_on, launch, programs
 from recloom.embedding.kernels.gpu.update_launch import update
@@ -15,7 +15,7 @@ __all__ = ["check", "forward", "update", "weights_gradient"]
 
 
 def check(
-    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, ledger: Ledger
+    indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, fault_log: FaultLog
 ) -> Lookups | None:
     ids, bags, device = indices.numel(), offsets.numel() - 1, indices.device
     if ids and not bags:
@@ -27,13 +27,13 @@ def check(
     block = launching.BLOCK
     grid = (programs(max(ids, bags + 1), block),)
     launch(checks.check, grid, *given, rows, own_offsets, status, *sizes, BLOCK=block)
-    with ledger.entry(device, layout.features) as (record, call):
-        skips = int(ledger.skips)
+    with fault_log.entry(device, layout.features) as (record, call):
+        skips = int(fault_log.skips)
         launch(checks.note, (1,), *given, status, record, *sizes, call, skips, num_warps=1)
     divisors = None
     if layout.features.has_mean:
         divisors = torch.empty(bags, dtype=torch.float32, device=device)
-    return Lookups(layout, rows, own_offsets, None, 0, Deferred(ledger, status, divisors))
+    return Lookups(layout, rows, own_offsets, None, 0, Deferred(fault_log, status, divisors))
 
 
 def forward(call: Lookups, tables: Tables) -> torch.Tensor:

@@ -70,7 +70,7 @@ def note(
     offsets: tl.tensor,
     features: tl.tensor,
     status: tl.tensor,
-    ledger: tl.tensor,
+    fault_log: tl.tensor,
     ids: tl.tensor,
     bags: tl.tensor,
     count: tl.tensor,
@@ -81,23 +81,25 @@ def note(
     bad_offset, bad_ids = tl.load(status + FIRST_BAD_OFFSET), tl.load(status + BAD_IDS)
     if (bad_offset > 0) | ((bad_ids > 0) & (skips == 0)):
         tl.store(status + REFUSED, 1)
-        if tl.load(ledger + KIND) == 0:
+        if tl.load(fault_log + KIND) == 0:
             if bad_offset > 0:
                 position = LAST - bad_offset
                 bag = tl.maximum(position - 1, 0)
-                tl.store(ledger + VALUE, tl.load(offsets + position))
-                tl.store(ledger + BEFORE, tl.load(offsets + bag))
+                tl.store(fault_log + VALUE, tl.load(offsets + position))
+                tl.store(fault_log + BEFORE, tl.load(offsets + bag))
             else:
                 position = LAST - tl.load(status + FIRST_BAD_ID)
                 bag = last_at_most(offsets, bags, position).to(tl.int64)
-                tl.store(ledger + VALUE, tl.load(indices + position))
+                tl.store(fault_log + VALUE, tl.load(indices + position))
             feature = feature_of(features, count, bag)
-            tl.store(ledger + POSITION, position)
-            tl.store(ledger + IN_FEATURE, feature)
-            tl.store(ledger + SAMPLE, bag - tl.load(features + feature * FEATURE_WIDTH + FIRST_BAG))
-            tl.store(ledger + COUNT, bad_ids)
-            tl.store(ledger + IDS, ids)
-            tl.store(ledger + CALL, call)
-            tl.store(ledger + KIND, tl.where(bad_offset > 0, BAD_OFFSETS, BAD_ID))
+            tl.store(fault_log + POSITION, position)
+            tl.store(fault_log + IN_FEATURE, feature)
+            tl.store(
+                fault_log + SAMPLE, bag - tl.load(features + feature * FEATURE_WIDTH + FIRST_BAG)
+            )
+            tl.store(fault_log + COUNT, bad_ids)
+            tl.store(fault_log + IDS, ids)
+            tl.store(fault_log + CALL, call)
+            tl.store(fault_log + KIND, tl.where(bad_offset > 0, BAD_OFFSETS, BAD_ID))
     elif bad_ids > 0:
-        tl.atomic_add(ledger + SKIPPED, bad_ids)
+        tl.atomic_add(fault_log + SKIPPED, bad_ids)

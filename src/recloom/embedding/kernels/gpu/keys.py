@@ -28,7 +28,7 @@ def make_keys(
     divisors: tl.tensor,
     gradient: tl.tensor,
     status: tl.tensor,
-    ledger: tl.tensor,
+    fault_log: tl.tensor,
     hold: tl.tensor,
     keys: tl.tensor,
     sources: tl.tensor,
@@ -49,7 +49,7 @@ def make_keys(
     bag = last_at_most(offsets, bags, place)
     feature = features + feature_of(features, count, bag) * FEATURE_WIDTH
     base, row = tl.load(bases + tl.load(feature + TABLE)), tl.load(rows + place, inside, -1)
-    withheld = tl.load(status + REFUSED) + tl.load(ledger + KIND)
+    withheld = tl.load(status + REFUSED) + tl.load(fault_log + KIND)
     if hold is not None:
         withheld += tl.load(hold).to(tl.int64)
     base = tl.where(withheld == 0, base, -1)

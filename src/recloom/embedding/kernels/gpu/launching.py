@@ -16,8 +16,8 @@ from recloom.embedding.store.table import Table
 T = TypeVar("T")
 
 BLOCK = 512  # ids for one program of the kernels that treat each id alone
-TILE, MOST_LANES = 1024, 128  # values and rows in one program of the others
-MOST_DIM = 16384
+TILE, MAX_LANES = 1024, 128  # values and rows in one program of the others
+MAX_DIM = 16384
 FORMATS: dict[Format, int] = {
     torch.float32: records.FLOAT32.value,
     torch.bfloat16: records.BFLOAT16.value,
@@ -40,9 +40,9 @@ def programs(items: int, each: int) -> int:
 
 def width_of(table: Table) -> int:
     """Its dim class: tables of one width share their launches."""
-    if table.dim > MOST_DIM:
+    if table.dim > MAX_DIM:
         raise ValueError(
-            f"Table {table.name!r} has dim {table.dim:,}, and a GPU takes at most {MOST_DIM:,}. "
+            f"Table {table.name!r} has dim {table.dim:,}, and a GPU takes at most {MAX_DIM:,}. "
             "Split it into narrower tables, or pass kernels='reference'."
         )
     return 1 << (table.dim - 1).bit_length()
@@ -51,7 +51,7 @@ def width_of(table: Table) -> int:
 def tile(width: int, dims: Iterable[int], tensors: Iterable[torch.Tensor]) -> dict[str, int]:
     """The options of a kernel that works on rows of these dims in these tensors."""
     return {
-        "LANES": min(max(TILE // width, 1), MOST_LANES),
+        "LANES": min(max(TILE // width, 1), MAX_LANES),
         "WIDTH": width,
         "ALIGN": alignment(dims, tensors),
         "num_warps": min(max(width // 256, 4), 16),

@@ -15,10 +15,10 @@ TABLE, ROWS, DIM, SEQUENCE, MEAN = _columns(FEATURE.names, "table rows dim seque
 FIRST_BAG, BAGS, FIRST_ID = _columns(FEATURE.names, "first_bag bags first_id")
 START, STRIDE = _columns(FEATURE.names, "start stride")
 
-# An operator's ledger.
-KIND, POSITION, VALUE, BEFORE = _columns(faults.LEDGER, "kind position value before")
-IN_FEATURE, SAMPLE, COUNT, IDS = _columns(faults.LEDGER, "feature sample bad_ids ids")
-CALL, SKIPPED = _columns(faults.LEDGER, "call skipped")
+# An operator's fault log.
+KIND, POSITION, VALUE, BEFORE = _columns(faults.FAULT_LOG, "kind position value before")
+IN_FEATURE, SAMPLE, COUNT, IDS = _columns(faults.FAULT_LOG, "feature sample bad_ids ids")
+CALL, SKIPPED = _columns(faults.FAULT_LOG, "call skipped")
 BAD_OFFSETS, BAD_ID = tl.constexpr(faults.BAD_OFFSETS), tl.constexpr(faults.BAD_ID)
 
 # One call's status. Positions are kept as LAST - position, so that 0 means none and the largest

@@ -10,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from recloom.embedding.kernels.rules import MOST_STATES, Recipe
+from recloom.embedding.kernels.rules import MAX_STATES, Recipe
 
 
 def _operator(template: str) -> Callable[..., "_Symbol"]:
@@ -74,6 +74,6 @@ def traced_rule(recipe: Recipe, states: tuple[str, ...]) -> Any:
             for place, name in enumerate(recipe.numbers)
         }
         new = recipe.rule(w, g, state, SimpleNamespace(**numbers, **dict(recipe.switches)))
-        return [new, *(getattr(state, name) for name in states), *others[len(states) : MOST_STATES]]
+        return [new, *(getattr(state, name) for name in states), *others[len(states) : MAX_STATES]]
 
     return traced(apply, "w", "g", "state0", "state1", "numbers", "dim", "inside")

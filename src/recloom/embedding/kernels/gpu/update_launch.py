@@ -13,10 +13,10 @@ from recloom.embedding.kernels.gpu import launching, updates
 from recloom.embedding.kernels.gpu.launching import launch, programs
 from recloom.embedding.kernels.gpu.tracing import traced_rule
 from recloom.embedding.kernels.interface import Gradient, Targets
-from recloom.embedding.kernels.rules import MOST_STATES, Recipe, Rule, Setting
+from recloom.embedding.kernels.rules import MAX_STATES, Recipe, Rule, Setting
 
 NARROW_KEYS = 2**31 - 1  # the most rows that 32-bit keys can number, with one key left unused
-_MOST_LOOKUPS = 2**31 - 2**20  # positions are int32, and the last program's go past the end
+_MAX_LOOKUPS = 2**31 - 2**20  # positions are int32, and the last program's go past the end
 
 
 class _Group(NamedTuple):
@@ -49,9 +49,9 @@ def update(
     seed: int | None,
 ) -> None:
     total = sum(gradient.lookups.rows.numel() for gradient in gradients)
-    if total > _MOST_LOOKUPS:
+    if total > _MAX_LOOKUPS:
         raise ValueError(
-            f"One step on a GPU takes at most {_MOST_LOOKUPS:,} ids. Use smaller batches or step "
+            f"One step on a GPU takes at most {_MAX_LOOKUPS:,} ids. Use smaller batches or step "
             "more often."
         )
     if not total:
@@ -62,7 +62,7 @@ def update(
     recipe, numbers = Recipe.of(rule, settings)
     states = targets.states[0]
     kinds = [updates.PER_ROW if x.dim() == 1 else updates.PER_ELEMENT for x in states.values()]
-    kinds += [updates.ABSENT] * MOST_STATES
+    kinds += [updates.ABSENT] * MAX_STATES
     gradient_align = launching.output_alignment(targets.tables.features, values)
     for group in plan.groups:
         tile = group.tile | {"GRADIENT_ALIGN": math.gcd(gradient_align, group.tile["ALIGN"])}
@@ -100,7 +100,7 @@ def _plan(targets: Targets) -> _Plan:
         records, dims, tensors = [], [], []
         for number in members:
             table, weight, own = tables[number], weights[number], [*states[number].values()]
-            addresses = [state.data_ptr() for state in own] + [0] * (MOST_STATES - len(own))
+            addresses = [state.data_ptr() for state in own] + [0] * (MAX_STATES - len(own))
             records.append(
                 (key, table.dim, weight.data_ptr(), rounding.salt(table.name), *addresses)
             )
@@ -124,14 +124,14 @@ def _sort(gradients: Sequence[Gradient], plan: _Plan, total: int) -> _Sorted:
     for call, values in gradients:
         if call.deferred is None:
             raise RuntimeError("The kernels were changed after the lookup. Call zero_grad().")
-        (ledger, status, divisors), ids = call.deferred, call.rows.numel()
+        (fault_log, status, divisors), ids = call.deferred, call.rows.numel()
         launch(
             key_kernels.make_keys,
             (programs(ids, block),),
             launching.features_on(device, call.layout),
             plan.bases,
             *(call.rows, call.offsets, call.weights, divisors, values),
-            *(status, ledger.record, ledger.hold),
+            *(status, fault_log.record, fault_log.hold),
             *(keys, sources, scales),
             *(ids, len(call.offsets) - 1, len(call.layout.records), at, unused),
             BLOCK=block,

@@ -42,9 +42,9 @@ def _add(
     """Add the terms from `begin` to `gap` and from `resume` to `end`: lookups, or else `sums`."""
     columns = tl.arange(0, total.shape[1])[None, :]
     terms = gap - begin + end - resume
-    most = tl.max(terms)
-    done = most * 0
-    while done < most:
+    longest = tl.max(terms)
+    done = longest * 0
+    while done < longest:
         for ahead in tl.static_range(_IN_FLIGHT):
             place, present = begin + done + ahead, done + ahead < terms
             place = tl.where(place < gap, place, place - gap + resume)
