@@ -1,31 +1,48 @@
 """The processes of one job, and the few things that they say to each other."""
 
 import contextlib
+import io
 import itertools
 import json
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import distributed
 
 from recloom._distributed import same_host
-from recloom._distributed.errors import RankError
 from recloom._torch import memory
+from recloom.errors import RankError
 
 T = TypeVar("T")
+Array = NDArray[Any]
 
 USUAL_TIMEOUT = 300.0
 TOLD = "The other ranks have been told of this error."
 
 
-class ProcessGroup:
-    """By default, this process alone, which then makes no collective call.
+def join_launched_ranks(timeout: float) -> None:
+    """Meet the other ranks that `torchrun` has started, unless the program has done so itself."""
+    if distributed.is_initialized():
+        return
+    if "RANK" not in os.environ:
+        raise RuntimeError(
+            "There are no ranks to shard over. Start the program with torchrun, or call "
+            "torch.distributed.init_process_group first."
+        )
+    distributed.init_process_group("gloo", timeout=timedelta(seconds=timeout))
 
-    Every rank must call the same methods in the same order.
+
+class ProcessGroup:
+    """The ranks that work together. Every one must call the same methods in the same order.
+
+    The constructor gives a group of this process alone, which makes no collective call.
     """
 
     def __init__(self, device: torch.device | None = None) -> None:
@@ -37,17 +54,33 @@ class ProcessGroup:
 
     @classmethod
     def of_all_ranks(cls, device: torch.device, timeout: float) -> "ProcessGroup":
+        """Open channels of Recloom's own among all ranks, so that no user's call can cross them."""
         group, limit = cls(device), timedelta(seconds=timeout)
-        group.rank, group.size = (
-            distributed.get_rank(),
-            distributed.get_world_size(),
-        )
+        group.rank, group.size = distributed.get_rank(), distributed.get_world_size()
         group.timeout = timeout
         group.messages = distributed.new_group(backend="gloo", timeout=limit)
         backend = "nccl" if device.type == "cuda" else "gloo"
         group.tensors = distributed.new_group(backend=backend, timeout=limit)
         if device.type == "cpu" and group.size <= same_host.MAX_RANKS:
             group.shortcut = group._find_shortcut()
+        return group
+
+    @classmethod
+    def borrowed(cls, channel: "distributed.ProcessGroup | None") -> "ProcessGroup":
+        """Use one of PyTorch's groups, or its default one, for `sum_array` and `gather_arrays`.
+
+        Unlike `of_all_ranks`, this makes no collective call, so only the members need take part.
+        Where `torch.distributed` is not in use, the process is alone.
+        """
+        group = cls()
+        if distributed.is_available() and distributed.is_initialized():
+            group.rank = distributed.get_rank(channel)
+            group.size = distributed.get_world_size(channel)
+            if group.rank < 0:
+                raise ValueError("This process is not in the group. Call compute(local=True).")
+            group.tensors = group.messages = channel
+            if distributed.get_backend(channel) == "nccl":
+                group.device = torch.device("cuda", torch.cuda.current_device())
         return group
 
     def _find_shortcut(self) -> same_host.SameHost | None:
@@ -81,7 +114,7 @@ class ProcessGroup:
         return [sum(each) for each in self._of_each_rank(numbers)]
 
     def _of_each_rank(self, numbers: Sequence[float]) -> Iterable[Sequence[float]]:
-        """One round of messages, where Gloo's all-reduce would go twice around a ring."""
+        """This takes one round of messages, where Gloo's all-reduce goes twice around a ring."""
         if self.size == 1:
             return zip(numbers, strict=True)
         if self.shortcut is not None:
@@ -91,10 +124,15 @@ class ProcessGroup:
         return every.T.tolist()
 
     def add_up(self, values: torch.Tensor) -> torch.Tensor:
-        """In place."""
+        """Replace `values` with their sum over the ranks, in place."""
         if self.size > 1:
             distributed.all_reduce(values, group=self.messages if values.is_cpu else self.tensors)
         return values
+
+    def broadcast(self, values: torch.Tensor) -> None:
+        """Replace `values` with rank 0's, in place."""
+        if self.size > 1:
+            distributed.broadcast(values, 0, self.tensors)
 
     def exchange(
         self, values: torch.Tensor, sent: Sequence[int], received: Sequence[int]
@@ -115,7 +153,7 @@ class ProcessGroup:
     def swap(
         self, values: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Sequence[torch.Tensor]:
-        """As `exchange`, but it waits, and gives each rank's stretch only until the next swap."""
+        """Exchange and wait. The stretches that come back are valid only until the next swap."""
         if self.shortcut is None:
             return torch.split(self.exchange(values, sent, received)(), list(received))
         return self.shortcut.swap(values, [0, *itertools.accumulate(sent)], received)
@@ -130,6 +168,37 @@ class ProcessGroup:
         sent = torch.frombuffer(bytearray(data * self.size + b"\0"), dtype=torch.uint8)[:-1]
         parts = self.exchange(sent, [len(data)] * self.size, sizes)().split(sizes)
         return [part.numpy().tobytes() for part in parts]
+
+    def sum_array(self, values: Array) -> Array:
+        """Return the sum of an array over the ranks, in one collective call."""
+        if self.size == 1:
+            return values
+        return self.add_up(torch.tensor(values, device=self.device)).cpu().numpy()
+
+    def gather_arrays(self, arrays: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array]]:
+        """Take each array in pieces, and return it with one piece from each rank.
+
+        Shapes and dtypes may differ among the ranks. A process that is alone gets its own pieces
+        back, which saves joining them.
+        """
+        if self.size == 1 or not arrays:
+            return arrays
+        packed = io.BytesIO()
+        for pieces in arrays:
+            joined = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            np.save(packed, joined, allow_pickle=False)
+        longest = max(int(size[0]) for size in self._gather_alike(np.array([packed.tell()])))
+        packed.write(bytes(longest - packed.tell()))
+        parts = self._gather_alike(np.asarray(packed.getbuffer()))
+        files = [io.BytesIO(part.data) for part in parts]
+        return [[np.load(file, allow_pickle=False) for file in files] for _ in arrays]
+
+    def _gather_alike(self, values: Array) -> list[Array]:
+        """Every rank's array must have the same shape and dtype."""
+        own = torch.from_numpy(values).to(self.device)
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        distributed.all_gather(parts, own, group=self.tensors)
+        return [part.cpu().numpy() for part in parts]
 
     def together(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank. If it fails on one, it fails on all."""

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from recloom._distributed.errors import RankError
+from recloom.errors import RankError
 
 MAX_RANKS = 64  # each rank holds four descriptors for every other
 

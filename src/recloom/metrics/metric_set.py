@@ -5,14 +5,14 @@ from typing import get_args
 
 from torch import Tensor, distributed
 
+from recloom._distributed.group import ProcessGroup
 from recloom._torch.uncompiled import uncompiled
-from recloom.errors import suggest
+from recloom.errors import is_whole_number, suggest
 from recloom.metrics import batch, results, saving
 from recloom.metrics.batch import PerTask
 from recloom.metrics.definitions import Metric, Task
 from recloom.metrics.formulas.catalog import THROUGHPUT
 from recloom.metrics.plan import Mode, Pass, Plan
-from recloom.metrics.ranks import Ranks
 from recloom.metrics.state import Settings, State
 from recloom.profiler import annotate
 
@@ -62,7 +62,7 @@ class MetricSet:
             raise ValueError(f"There is no mode {mode!r}. {suggest(str(mode), get_args(Mode))}")
         counts = ("window", 1 if window is None else window, 1), ("warmup", warmup, 0)
         for name, value, least in (*counts, ("bins", bins, 2)):
-            if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+            if not is_whole_number(value, least, or_scalar=True):
                 raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
         if not lifetime and window is None:
             raise ValueError("With lifetime=False there is nothing to report. Pass a window.")
@@ -133,7 +133,8 @@ class MetricSet:
         Under `torch.distributed`, every rank must call this, and each gets the values over the rows
         of all. With `local`, it covers this rank's rows and involves no other.
         """
-        return results.compute(self._state, Ranks(self._group, local), self._order)
+        ranks = ProcessGroup() if local else ProcessGroup.borrowed(self._group)
+        return results.compute(self._state, ranks, self._order)
 
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of all that this rank has accumulated, on the CPU."""

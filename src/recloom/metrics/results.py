@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from recloom._distributed.group import ProcessGroup
 from recloom.metrics import history, sketch, timeline
 from recloom.metrics.batch import Batch, complaint, counted
 from recloom.metrics.definitions import (
@@ -25,7 +26,6 @@ from recloom.metrics.formulas import catalog
 from recloom.metrics.kernels.reference import Job
 from recloom.metrics.kernels.scores import exact_curve
 from recloom.metrics.plan import ROWS, Plan
-from recloom.metrics.ranks import Ranks, joined
 from recloom.metrics.sketch import Sketch
 from recloom.metrics.state import State, TaskState
 
@@ -41,7 +41,7 @@ class _Scope(NamedTuple):
     sketches: list[list[Sketch]]  # of each task, one or none
 
 
-def compute(state: State, ranks: Ranks, order: Sequence[int]) -> dict[str, float]:
+def compute(state: State, ranks: ProcessGroup, order: Sequence[int]) -> dict[str, float]:
     """`order` is that of the tasks in the result."""
     scopes = [_lifetime(state)] if state.settings.lifetime else []
     if state.settings.window:
@@ -55,7 +55,7 @@ def compute(state: State, ranks: Ranks, order: Sequence[int]) -> dict[str, float
         for kind, part in (("rows", scope.rows), ("bins", scope.sketches))
         for task in range(len(state.plans))
     }
-    gathered = iter(ranks.gather([array for arrays in own.values() for array in arrays]))
+    gathered = iter(ranks.gather_arrays([array for arrays in own.values() for array in arrays]))
     everyone = {key: [next(gathered) for _ in arrays] for key, arrays in own.items()}
 
     def evaluate(work: tuple[int, _Scope]) -> dict[str, float]:
@@ -85,11 +85,11 @@ def _lifetime(state: State) -> _Scope:
     return _Scope("", sums, timed_rows, seconds, rows, sketches)
 
 
-def _window(state: State, ranks: Ranks) -> _Scope:
+def _window(state: State, ranks: ProcessGroup) -> _Scope:
     own = [*(task.timeline.entries() for task in state.tasks), state.timeline.entries()]
     *shares, overall = (
         timeline.share(entries, ranks.rank, state.settings.window, state.clock.seconds)
-        for entries in ranks.gather([[entries] for entries in own])
+        for entries in ranks.gather_arrays([[entries] for entries in own])
     )
     batches = [
         task.history.newest(share.rows) for task, share in zip(state.tasks, shares, strict=True)
@@ -109,7 +109,7 @@ def _window(state: State, ranks: Ranks) -> _Scope:
     return _Scope("window_", totals, timed_rows, seconds, rows, [[]] * len(rows))
 
 
-def _summed_over_ranks(state: State, scopes: list[_Scope], ranks: Ranks) -> list[_Scope]:
+def _summed_over_ranks(state: State, scopes: list[_Scope], ranks: ProcessGroup) -> list[_Scope]:
     """Also raises, on every rank, for a faulty update that any rank's device noted."""
     # Each rank has its own slot for its time, so that a sum can also find the slowest.
     seconds = np.zeros((ranks.size, len(scopes), len(state.plans) + 1))
@@ -125,7 +125,7 @@ def _summed_over_ranks(state: State, scopes: list[_Scope], ranks: Ranks) -> list
     ]
     flat = np.concatenate([part.ravel() for part in parts])
     for places in _collectives(state, parts[0].shape, len(flat)):
-        flat[places] = ranks.sum(flat[places])
+        flat[places] = ranks.sum_array(flat[places])
     pieces = np.split(flat, np.cumsum([part.size for part in parts[:-1]]))
     sums, timed_rows, seconds, faults, digests = (
         piece.reshape(part.shape) for piece, part in zip(pieces, parts, strict=True)
@@ -181,7 +181,7 @@ class _Evaluation:
     ) -> None:
         self._plan: Plan = state.plans[task]
         self._scope, self._task = scope, task
-        columns = [joined(parts) for parts in rows]
+        columns = [_joined(parts) for parts in rows]
         if self._plan.has_curves:
             self._curve = _merged(bins, state.settings.bins) if bins else exact_curve(*columns[:3])
         if self._plan.has_row_metrics:
@@ -220,3 +220,8 @@ class _Evaluation:
 def _merged(bins: list[Sequence[Array]], limit: int) -> Curve:
     sketches = [Sketch(*map(torch.from_numpy, parts)) for parts in zip(*bins, strict=True)]
     return (sketches[0] if len(sketches) == 1 else sketch.merge(sketches, limit)).curve()
+
+
+def _joined(pieces: Sequence[Array]) -> Array:
+    """A single piece is not copied, as it would be by NumPy."""
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from recloom.errors import is_whole_number
+
 Stage = Literal["off", "warmup", "first", "active"]
 
 
@@ -26,7 +28,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, bool) or not hasattr(value, "__index__") or value < 0:
+            if not is_whole_number(value, 0, or_scalar=True):
                 raise ValueError(f"{name} must be a whole number, 0 or more; got {value!r}.")
 
     def stage(self, step: int) -> Stage:

@@ -1,6 +1,6 @@
 """Placing a model's tables on the ranks of `torch.distributed`."""
 
-from recloom._distributed.errors import RankError
+from recloom.errors import RankError
 from recloom.sharding.model import ShardedModel
 from recloom.sharding.placement import Plan
 from recloom.sharding.planner import plan

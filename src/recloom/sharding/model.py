@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recloom._distributed.group import ProcessGroup
@@ -47,7 +47,7 @@ class ShardedModel(nn.Module):
             vars(self)["_parallel"] = self._data_parallel()
         else:
             for tensor in (*self._dense, *self.module.buffers()):
-                distributed.broadcast(tensor.detach(), 0, self._process_group.tensors)
+                self._process_group.broadcast(tensor.detach())
 
     def _data_parallel(self) -> DistributedDataParallel:
         module, dense, saved = self.module, set(map(id, self._dense)), self.module.state_dict()

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import distributed
 
 from recloom._distributed.group import ProcessGroup
 from recloom._torch import memory
@@ -83,7 +82,7 @@ class ShardedEmbedding(BatchedEmbedding):
             region = placement.region(module.table, group.rank)
             weight = _shard(module, region, seed, group.device)
             if placement.kind == "replicated":
-                distributed.broadcast(weight.view(torch.uint8), 0, group.tensors)
+                group.broadcast(weight.view(torch.uint8))
             part = self._modules[local.name] = TableModule(
                 local, weight, seed, (module.table, region)
             )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, get_args
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 
 from recloom._io.units import bytes_text
 from recloom.embedding import RowwiseAdagrad, SparseOptimizer, Table
-from recloom.errors import UserError, suggest
+from recloom.errors import UserError, is_whole_number, suggest
 from recloom.sharding.placement import Demand, Kind, Placement, Plan
 
 if TYPE_CHECKING:
@@ -112,7 +111,7 @@ class _Packing:
         return max(_size(demand) / self._fair_memory, _work(demand) / self._fair_work)
 
     def _choose(self, demand: Demand, pin: Pin | None) -> Placement:
-        if isinstance(pin, Integral):
+        if pin is not None and is_whole_number(pin):
             return Placement("table", (int(pin),))
         # Each kind of load counts by how much of it this table brings, which evens out both.
         load = self.memory * (_size(demand) / self._fair_memory**2)
@@ -175,7 +174,7 @@ def _work(demand: Demand) -> float:
 def _check(
     ranks: int, optimizer: type[SparseOptimizer], memory: float | None, wire_dtype: torch.dtype
 ) -> None:
-    if not isinstance(ranks, Integral) or not 1 <= ranks <= MAX_RANKS:
+    if not is_whole_number(ranks, 1, or_bool=True) or ranks > MAX_RANKS:
         raise UserError(f"ranks must be a whole number from 1 to {MAX_RANKS:,}, got {ranks!r}.")
     if not (isinstance(optimizer, type) and issubclass(optimizer, SparseOptimizer)):
         raise TypeError(f"optimizer must be a class such as RowwiseAdagrad, got {optimizer!r}.")

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from recloom._distributed.errors import RankError
 from recloom._distributed.group import ProcessGroup
 from recloom.embedding import Table
 from recloom.embedding.kernels.interface import SKIPPED, Lookups
 from recloom.embedding.kernels.layout import Features
+from recloom.errors import RankError
 from recloom.sharding.placement import Placement
 
 _UNSIGNED = 0xFFFFFFFF

@@ -1,15 +1,13 @@
 """Sharding a whole model."""
 
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Mapping
-from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import torch
-from torch import distributed, nn
+from torch import nn
 
-from recloom._distributed.group import USUAL_TIMEOUT, ProcessGroup
+from recloom._distributed.group import USUAL_TIMEOUT, ProcessGroup, join_launched_ranks
 from recloom.embedding import (
     BatchedEmbedding,
     RowwiseAdagrad,
@@ -63,24 +61,11 @@ def shard(
             torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
         )
         torch.cuda.set_device(device)
-    if not distributed.is_initialized():
-        if "RANK" not in os.environ:
-            raise RuntimeError(
-                "There are no ranks to shard over. Start the program with torchrun, or call "
-                "torch.distributed.init_process_group first."
-            )
-        distributed.init_process_group("gloo", timeout=timedelta(seconds=timeout))
+    join_launched_ranks(timeout)
     traffic = None if workload is None else planner.traffic_of(workload)
-    process_group = ProcessGroup.of_all_ranks(device, timeout)
+    group = ProcessGroup.of_all_ranks(device, timeout)
     return shard_on(
-        process_group,
-        model,
-        optimizer,
-        traffic,
-        memory_bytes,
-        pins,
-        wire_dtype,
-        find_unused_parameters,
+        group, model, optimizer, traffic, memory_bytes, pins, wire_dtype, find_unused_parameters
     )
 
 

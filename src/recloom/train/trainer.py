@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 from recloom._distributed.group import ProcessGroup
-from recloom.errors import UserError
+from recloom.errors import UserError, positive_number, whole_number
 from recloom.sharding import ShardedModel
 from recloom.sharding.operator import ShardedEmbedding
 from recloom.train import snapshot
-from recloom.train.arguments import count, positive
 from recloom.train.hook import Hook
 from recloom.train.hooks.checkpoint import Checkpoint
 from recloom.train.hooks.log_lines import LogLines
@@ -104,10 +103,10 @@ class Trainer:
             metrics,
             train_metrics,
             schedules,
-            count("accumulate", accumulate),
-            None if clip_norm is None else positive("clip_norm", clip_norm),
+            whole_number("accumulate", accumulate),
+            None if clip_norm is None else positive_number("clip_norm", clip_norm),
             autocast,
-            None if validate_every is None else count("validate_every", validate_every),
+            None if validate_every is None else whole_number("validate_every", validate_every),
             saves=bool(self._checkpoints),
             transfer=None if device is None else Transfer(torch.device(device)),
         )
@@ -130,8 +129,8 @@ class Trainer:
             steps: The most optimizer steps.
             resume: Go on from the `Checkpoint` hook's newest checkpoint, if it has one.
         """
-        steps = None if steps is None else count("steps", steps)
-        epochs = (None if steps else 1) if epochs is None else count("epochs", epochs)
+        steps = None if steps is None else whole_number("steps", steps)
+        epochs = (None if steps else 1) if epochs is None else whole_number("epochs", epochs)
         loop = Loop(self._setup, train, valid, epochs, steps)
         if resume and not self._checkpoints:
             raise ValueError("There is nothing to resume from. Add the hook Checkpoint(folder).")

@@ -3,7 +3,6 @@
 import threading
 import warnings
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 
 from recloom.embedding.kernels.interface import Lookups
 from recloom.embedding.operator.base import Operator
+from recloom.errors import whole_number
 from recloom.profiler import annotate
 from recloom.workload.describing import describe
 from recloom.workload.tally import Tally
@@ -127,7 +127,8 @@ class WorkloadRecorder:
 
 
 def check_timing(start: int, end: int | None, interval: int, burst: int) -> None:
-    limits = ("start", start, 0), ("interval", interval, 1), ("burst", burst, 1)
-    for name, value, least in (*limits, ("end", start if end is None else end, start)):
-        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-            raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")
+    whole_number("start", start, 0)
+    whole_number("interval", interval)
+    whole_number("burst", burst)
+    if end is not None:
+        whole_number("end", end, start)

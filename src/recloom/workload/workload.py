@@ -3,7 +3,6 @@
 import itertools
 import os
 from collections.abc import Iterator
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ from pydantic import ValidationError, model_validator
 
 from recloom._io.files import write_text
 from recloom.embedding import BatchedEmbedding, Table
-from recloom.errors import UserError
+from recloom.errors import UserError, is_whole_number
 from recloom.workload import completion, consistency, files, generation, memory, zipf
 from recloom.workload.fields import DataConfig
 
@@ -80,7 +79,7 @@ class Workload(DataConfig):
     def batches(self, count: int, seed: int = 0) -> Iterator[generation.Batch]:
         """`(indices, offsets, weights)` for the operator. One seed always gives the same ones."""
         for name, value in (("count", count), ("seed", seed)):
-            if not isinstance(value, Integral) or int(value) < 0:
+            if not is_whole_number(value, 0, or_bool=True):
                 raise ValueError(f"{name} must be a whole number, 0 or more; got {value!r}.")
         need = memory.generation_bytes(self)
         memory.require(need, "A batch's ids", "Make it smaller with scaled(batch=...).")

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from recloom.embedding.store.table import Table
+from recloom.errors import is_whole_number
 
 Records = NDArray[Any]
 
@@ -53,7 +53,7 @@ class Features:
                 raise ValueError(f"Two tables are named {table.name!r}; give each its own name.")
             seen.add(table.name)
         for feature, index in enumerate(self.table_map):
-            if not isinstance(index, Integral) or not 0 <= index < len(self.tables):
+            if not is_whole_number(index, 0, or_bool=True) or index >= len(self.tables):
                 raise ValueError(
                     f"feature_table_map[{feature}] is {index!r}, but the tables are numbered "
                     f"0 to {len(self.tables) - 1}."

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from numbers import Integral
 
 import torch
 
 from recloom.embedding.kernels import faults
 from recloom.embedding.kernels.interface import SKIPPED, Kernels, Lookups
 from recloom.embedding.kernels.layout import Features, Layout
+from recloom.errors import is_whole_number
 
 INTEGER_DTYPES = (torch.int32, torch.int64)
 MAX_IDS = 2**31 - 1
@@ -94,7 +94,7 @@ def check_batch_sizes(
             )
         return (entries - 1) // features
     sizes = list(batch_sizes)
-    if len(sizes) != features or not all(isinstance(n, Integral) and n >= 0 for n in sizes):
+    if len(sizes) != features or not all(is_whole_number(n, 0, or_bool=True) for n in sizes):
         raise ValueError(
             f"batch_sizes must hold a whole number, 0 or more, for each of the {features} "
             f"features; got {sizes}."

@@ -3,10 +3,11 @@
 import math
 import os
 from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
 from typing import Literal, get_args
 
 import torch
+
+from recloom.errors import is_whole_number
 
 Pooling = Literal["sum", "mean", "none"]
 
@@ -47,7 +48,7 @@ class Table:
             )
         for field in ("rows", "dim"):
             value = getattr(self, field)
-            if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
+            if not is_whole_number(value, 1):
                 raise self._invalid(field, "a whole number of at least 1")
             object.__setattr__(self, field, int(value))
         if self.rows > MAX_ROWS:

@@ -6,9 +6,8 @@ from signal import Signals
 from typing import Any
 
 from recloom._distributed.group import ProcessGroup
-from recloom.errors import UserError
+from recloom.errors import UserError, whole_number
 from recloom.profiler import annotate
-from recloom.train.arguments import count
 from recloom.train.hook import Hook
 from recloom.train.run import Run
 from recloom.train.signals import Interrupted, SignalTrap
@@ -33,8 +32,8 @@ class Checkpoint(Hook):
     def __init__(
         self, folder: str | os.PathLike[str], *, every: int | None = None, keep: int = 2
     ) -> None:
-        self._path, self._keep = Path(folder), count("keep", keep)
-        self._every = None if every is None else count("every", every)
+        self._path, self._keep = Path(folder), whole_number("keep", keep)
+        self._every = None if every is None else whole_number("every", every)
         self._folder: CheckpointFolder | None = None
         self._trap = SignalTrap()
         self._paused = False  # and saved; a resume must not see what happens after that

@@ -1,6 +1,6 @@
 """Stopping when validation no longer improves."""
 
-from recloom.train.arguments import count
+from recloom.errors import whole_number
 from recloom.train.hooks.best import Mode, TracksBest
 from recloom.train.run import Run
 
@@ -10,7 +10,7 @@ class EarlyStopping(TracksBest):
 
     def __init__(self, metric: str = "loss", *, mode: Mode = "min", patience: int = 2) -> None:
         super().__init__(metric, mode)
-        self._patience = count("patience", patience)
+        self._patience = whole_number("patience", patience)
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)

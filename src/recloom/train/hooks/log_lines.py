@@ -4,8 +4,7 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 
-from recloom.errors import suggest
-from recloom.train.arguments import positive
+from recloom.errors import positive_number, suggest
 from recloom.train.hook import Hook
 from recloom.train.run import Run
 
@@ -22,7 +21,7 @@ class LogLines(Hook):
 
     def __init__(self, metrics: Iterable[str] | None = None, *, seconds: float = 30) -> None:
         self._shown = None if metrics is None else list(metrics)
-        self._seconds = positive("seconds", seconds)
+        self._seconds = positive_number("seconds", seconds)
         self._parts: list[str] = []
         self._began = self._printed = 0.0
         self._has_terminal = False

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from recloom._distributed.group import ProcessGroup
-from recloom.train import arguments
+from recloom.errors import whole_number
 from recloom.train.feed import Feed
 from recloom.train.hook import Hook
 from recloom.train.run import Run
@@ -31,7 +31,7 @@ class PreciseBatchNorm(Hook):
     order = 30  # after `WeightAverage` has put its weights in
 
     def __init__(self, batches: Iterable[Any], count: int = 200) -> None:
-        self._batches, self._count = batches, arguments.count("count", count)
+        self._batches, self._count = batches, whole_number("count", count)
 
     def on_start(self, run: Run) -> None:
         if not _layers(run.model):

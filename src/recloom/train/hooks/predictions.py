@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from recloom._io.files import atomic
+from recloom._io.table_writer import SUFFIXES, table_writer
 from recloom.train.hooks.best import Mode, TracksBest
 from recloom.train.run import Run
 
@@ -17,8 +17,8 @@ class Predictions(TracksBest):
     """Writes each row's output and target in the best validation, as `BestWeights` judges it.
 
     Outputs and targets are tensors, or dictionaries of them, with a row for each sample. The file
-    is CSV or Parquet, by its extension, and is replaced in one move. `ids` takes a
-    batch and returns further columns by name, such as what identifies its rows.
+    is CSV or Parquet, by its extension, and is replaced in one move. `ids` takes a batch and
+    returns further columns by name, such as what identifies its rows.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Predictions(TracksBest):
     ) -> None:
         super().__init__(metric, mode)
         self._path, self._ids = Path(path), ids
-        if self._path.suffix.lower() not in (".csv", ".parquet"):
+        if self._path.suffix.lower() not in SUFFIXES:
             raise ValueError(f"Predictions writes .csv or .parquet, got {self._path}.")
         self._open = contextlib.ExitStack()
         self._writer: Any = None
@@ -43,9 +43,7 @@ class Predictions(TracksBest):
     def on_step(self, run: Run) -> None:
         if run.phase != "valid" or run.last_batch is None:
             return
-        import pyarrow as pa
-        import pyarrow.csv
-        import pyarrow.parquet
+        import pyarrow as pa  # slow to import, and few runs need it
 
         columns = dict(self._ids(run.last_batch.data))
         columns |= _columns("output", run.last_batch.output)
@@ -62,10 +60,7 @@ class Predictions(TracksBest):
             tables = [pa.ipc.open_stream(part).read_all() for part in parts]
             batch = pa.concat_tables([table for table in tables if len(table)] or tables)
         if self._writer is None:
-            csv = self._path.suffix.lower() == ".csv"
-            kind = pyarrow.csv.CSVWriter if csv else pyarrow.parquet.ParquetWriter
-            file = self._open.enter_context(self._open.enter_context(atomic(self._path)).open("wb"))
-            self._writer = self._open.enter_context(kind(file, batch.schema))
+            self._writer = self._open.enter_context(table_writer(self._path, batch.schema))
         self._writer.write(batch)
 
     def _on_best(self, run: Run) -> None:
@@ -79,7 +74,7 @@ class Predictions(TracksBest):
         self._discard()
 
     def _discard(self) -> None:
-        """Close the file if it is still open. Told of an error, `atomic` removes it."""
+        """Close the file if it is still open. Told of an error, the writer removes it."""
         self._writer = None
         self._open.__exit__(KeyError, KeyError(), None)
 

@@ -2,7 +2,7 @@
 
 import time
 
-from recloom.train.arguments import count
+from recloom.errors import whole_number
 from recloom.train.hook import Hook
 from recloom.train.run import Run
 
@@ -26,7 +26,7 @@ class Records(Hook):
     every_rank = False
 
     def __init__(self, every: int) -> None:
-        self._every = count("every", every)
+        self._every = whole_number("every", every)
         self._recent, self._phase = _Rate(), _Rate()
         self._last = 0.0
 

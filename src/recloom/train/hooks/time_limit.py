@@ -2,7 +2,7 @@
 
 import time
 
-from recloom.train.arguments import positive
+from recloom.errors import positive_number
 from recloom.train.hook import Hook
 from recloom.train.run import Run
 
@@ -16,7 +16,7 @@ class TimeLimit(Hook):
     every_rank = False
 
     def __init__(self, seconds: float) -> None:
-        self._seconds = positive("seconds", seconds)
+        self._seconds = positive_number("seconds", seconds)
         self._deadline = 0.0
         self.reached = False
 

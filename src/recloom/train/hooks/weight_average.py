@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from recloom.embedding.operator.batched import tables_in
-from recloom.train.arguments import count
+from recloom.errors import whole_number
 from recloom.train.hook import Hook
 from recloom.train.run import Run
 
@@ -35,7 +35,7 @@ class WeightAverage(Hook):
     def __init__(self, decay: float = 0.999, *, every: int = 1, tables: bool = False) -> None:
         if not 0 <= decay < 1:
             raise ValueError(f"decay must be at least 0 and below 1, got {decay}.")
-        self._decay, self._every, self._tables = decay, count("every", every), tables
+        self._decay, self._every, self._tables = decay, whole_number("every", every), tables
         self.state: _State = _State()
         self._weights: dict[str, torch.Tensor] = {}
         self._validation = contextlib.ExitStack()

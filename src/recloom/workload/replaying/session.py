@@ -3,13 +3,12 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from recloom.errors import UserError
+from recloom.errors import UserError, is_whole_number
 from recloom.profiler import Profiler, annotate
 from recloom.workload import memory
 from recloom.workload.generation import Batch
@@ -52,7 +51,7 @@ def replay(
     """
     if not isinstance(workload, Workload):
         raise TypeError(f"Expected a Workload, got {workload!r:.80}. Workload.load reads a file.")
-    if not (isinstance(batches, Integral) and isinstance(seed, Integral)):
+    if not all(is_whole_number(value, or_bool=True) for value in (batches, seed)):
         raise TypeError(f"batches and seed must be whole numbers, got {batches!r} and {seed!r}.")
     if not (batches >= 1 and seed >= 0 and 0 <= seconds < math.inf):
         raise UserError("batches must be at least 1, and seed and seconds finite and at least 0.")

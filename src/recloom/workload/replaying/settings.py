@@ -10,7 +10,7 @@ import torch
 
 from recloom import embedding
 from recloom.embedding import SparseOptimizer, Table
-from recloom.errors import UserError, suggest
+from recloom.errors import UserError, is_whole_number, suggest
 from recloom.workload import generation, memory
 from recloom.workload.workload import Workload
 
@@ -74,7 +74,7 @@ def combine(
     names = chosen("optimizer", optimizers, OPTIMIZERS) or ["RowwiseAdagrad"]
     limit = max(os.cpu_count() or math.inf, torch.get_num_threads())
     for count in threads:
-        if not isinstance(count, int) or not 1 <= count <= limit:
+        if not is_whole_number(count, 1, or_bool=True) or count > limit:
             raise UserError(f"This machine can run 1 to {limit} threads, not {count!r}.")
     if ("int32", "int32") in integers and max(workload.Es) > 2**31:
         raise UserError(f"int32 ids cannot reach a table of {max(workload.Es):,} rows. Use int64.")
@@ -82,7 +82,7 @@ def combine(
         precisions, names, integers or [(index, offset)], threads or [torch.get_num_threads()]
     )
     settings = (
-        Setting(Model(dtype, None if dtype in memory.QUANTIZED_BITS else name), *pair, count)
+        Setting(Model(dtype, None if dtype in memory.QUANTIZED_BITS else name), *pair, int(count))
         for dtype, name, pair, count in combinations
     )
     return list(dict.fromkeys(settings))

@@ -1,0 +1,117 @@
+"""The layout of safetensors files, which needs no PyTorch to write, check or describe.
+
+A file is the length of its header in eight bytes, the header as JSON, and then the tensors' bytes.
+The library's own writer has no place for a checksum. Here it is the header's first entry: the
+CRC-32 of all the bytes that follow it.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from recloom._io.files import atomic
+
+# The format's code for each dtype, by the name that PyTorch and NumPy give it.
+DTYPE_CODES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+_LENGTH_BYTES = 8
+_OPENING = b'{"__metadata__": {"crc32": "'
+_CHECKSUM_AT = _LENGTH_BYTES + len(_OPENING)
+_CHECKSUM_END = _CHECKSUM_AT + 8  # it is written as eight hexadecimal digits
+_BLOCK_BYTES = 1 << 22
+
+
+class DamagedFileError(ValueError):
+    """A file is not as it was written."""
+
+
+class Entry(NamedTuple):
+    """What the header says of one tensor."""
+
+    dtype: str  # one of the format's codes, such as "F32"
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, ...]  # where its bytes begin and end, counted from the header's end
+
+
+class Header(NamedTuple):
+    """The start of a file, which says what the rest holds."""
+
+    metadata: Mapping[str, str]
+    entries: Mapping[str, Entry]
+
+    def encode(self, size: int | None = None) -> bytes:
+        """Return the file's first bytes, padded to `size`, or else so that tensors are aligned."""
+        entries = {name: entry._asdict() for name, entry in self.entries.items()}
+        text = json.dumps({"__metadata__": dict(self.metadata), **entries}).encode()
+        length = len(text) + -len(text) % 8 if size is None else size - _LENGTH_BYTES
+        return length.to_bytes(_LENGTH_BYTES, "little") + text.ljust(length)
+
+    @classmethod
+    def decode(cls, encoded: bytes) -> "Header":
+        """Undo `encode`. Any other bytes raise a `ValueError`."""
+        try:
+            fields = json.loads(encoded[_LENGTH_BYTES:])
+            metadata = dict(fields.pop("__metadata__", {}))
+            entries = {
+                name: Entry(entry["dtype"], tuple(entry["shape"]), tuple(entry["data_offsets"]))
+                for name, entry in fields.items()
+            }
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise ValueError("it has no safetensors header") from None
+        return cls(metadata, entries)
+
+
+def read_header(path: Path) -> Header:
+    """Return a file's metadata, shapes and dtypes, without reading its tensors."""
+    with path.open("rb") as file:
+        prefix = file.read(_LENGTH_BYTES)
+        length = int.from_bytes(prefix, "little")
+        # A damaged length must not decide how much memory is asked for.
+        fits = _LENGTH_BYTES + length <= os.fstat(file.fileno()).st_size
+        try:
+            return Header.decode(prefix + file.read(length if fits else 0))
+        except ValueError as error:
+            raise DamagedFileError(f"{path} is unreadable ({error})") from None
+
+
+def write(path: Path, header: Header, blocks: Iterable[bytes | memoryview]) -> None:
+    """Write the tensors' bytes under a header and a checksum. The file appears only when whole."""
+    opening = header._replace(metadata={"crc32": "0" * 8, **header.metadata}).encode()
+    try:
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            file.write(opening)
+            checksum = zlib.crc32(opening[_CHECKSUM_END:])
+            for block in blocks:
+                file.write(block)
+                checksum = zlib.crc32(block, checksum)
+            file.seek(_CHECKSUM_AT)
+            file.write(b"%08x" % checksum)
+    except OSError as error:
+        data_bytes = max((entry.data_offsets[1] for entry in header.entries.values()), default=0)
+        size = len(opening) - _LENGTH_BYTES + data_bytes
+        raise OSError(
+            error.errno,
+            f"Cannot write {path} ({size:,} bytes): {error.strerror}. What was saved earlier is "
+            "intact: free some space or mend the folder, and resume.",
+        ) from None
+
+
+def verify(path: Path) -> None:
+    """Read all of a file that `write` has made, and raise if it does not match its checksum."""
+    with path.open("rb") as file:
+        stored, checksum = file.read(_CHECKSUM_END)[_LENGTH_BYTES:], 0
+        while block := file.read(_BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+    if stored != b"%s%08x" % (_OPENING, checksum):
+        raise DamagedFileError(f"{path} does not match its checksum")
