@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from recloom.embedding.operator.batched import operators_in
-from recloom.embedding.store import storage
+from recloom.embedding.store.base import unallocated
 
 
 class _Writes(TorchDispatchMode):
@@ -28,7 +28,7 @@ class _Writes(TorchDispatchMode):
 
 
 def build_unallocated(build: Callable[[], nn.Module]) -> nn.Module:
-    with storage.unallocated(), _Writes() as writes:
+    with unallocated(), _Writes() as writes:
         module = build()
     if not isinstance(module, nn.Module):
         raise TypeError(f"shard needs an nn.Module, got {type(module).__name__}.")

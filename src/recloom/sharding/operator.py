@@ -17,9 +17,10 @@ from recloom.embedding.kernels.interface import Lookups
 from recloom.embedding.kernels.layout import Layout
 from recloom.embedding.operator import inputs
 from recloom.embedding.operator.autograd import ANCHOR, Call, Lookup
-from recloom.embedding.operator.base import Operator, TableModule
+from recloom.embedding.operator.base import Operator
 from recloom.embedding.operator.pending import PendingGradients
-from recloom.embedding.store import storage
+from recloom.embedding.store.base import Store
+from recloom.embedding.store.memory import MemoryStore
 from recloom.embedding.store.region import Region
 from recloom.profiler import annotate
 from recloom.sharding.exchange import Exchange
@@ -74,18 +75,17 @@ class ShardedEmbedding(BatchedEmbedding):
         self._prefetched: deque[tuple[_Input, object, Request]] = deque()
         modules = [source._table_module(table.name) for table in source.tables]
         # Ranks may have been seeded differently. Copies of a table must start and round alike.
-        own_seeds = [torch.initial_seed(), *(module.seed for module in modules)]
+        own_seeds = [torch.initial_seed(), *(module.store.seed for module in modules)]
         self._seed, *seeds = group.on_first(lambda: own_seeds)
         for module, local, placement, seed in zip(
             modules, routes.local.tables, placements, seeds, strict=True
         ):
             region = placement.region(module.table, group.rank)
-            weight = _shard(module, region, seed, group.device)
+            store = MemoryStore(local, seed, (module.table, region))
+            weight = _shard(module.weight, store, group.device)
             if placement.kind == "replicated":
                 group.broadcast(weight.view(torch.uint8))
-            part = self._modules[local.name] = TableModule(
-                local, weight, seed, (module.table, region)
-            )
+            part = self._add_table(store, weight)
             part.is_copy = placement.kind == "replicated" and group.rank > 0
             part.weight.register_hook(functools.partial(_refuse_dense_gradient, local.name))
             part.weight.requires_grad_(module.weight.requires_grad)
@@ -200,11 +200,11 @@ def _refuse_dense_gradient(name: str, gradient: torch.Tensor) -> None:
     )
 
 
-def _shard(module: TableModule, region: Region, seed: int, device: torch.device) -> torch.Tensor:
-    source, table = module.weight, module.table
-    weight = memory.zeros(region.shape, source.dtype, device)
+def _shard(source: torch.Tensor, store: Store, device: torch.device) -> torch.Tensor:
+    """Cut a store's region from the whole table, or draw it if that never had memory."""
+    weight = memory.zeros(store.region.shape, source.dtype, device)
     if source.is_meta:
-        storage.initialise(weight, table, seed, region)
+        store.initialise(weight)
     else:
-        region.fill(weight, Region.whole(table), source)
+        store.region.fill(weight, Region.whole(store.whole), source)
     return weight

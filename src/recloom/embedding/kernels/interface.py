@@ -9,6 +9,7 @@ import torch
 from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.layout import Features, Layout, Records
 from recloom.embedding.kernels.rules import Rule, Setting
+from recloom.embedding.store.base import Store
 
 # Stands in `Lookups.rows` for a bad id. Read as unsigned, it is past the end of every table.
 SKIPPED = -1
@@ -57,7 +58,16 @@ class Tables:
     parameters: Sequence[torch.Tensor]
     weights: Sequence[torch.Tensor]  # detached, so that giving a parameter new data frees nothing
     formats: Sequence[Format]
+    stores: Sequence[Store]
     cache: dict[object, Any] = field(default_factory=dict)  # for what kernels derive from these
+
+    def read(self, number: int, rows: torch.Tensor) -> torch.Tensor:
+        """Return some rows of a table, as they are stored."""
+        return self.stores[number].read(self.weights[number], rows)
+
+    def update(self, number: int, rows: torch.Tensor, values: torch.Tensor) -> None:
+        """Give some distinct rows of a table new values."""
+        self.stores[number].update(self.weights[number], rows, values)
 
 
 @dataclass(frozen=True, eq=False)

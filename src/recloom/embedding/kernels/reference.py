@@ -99,7 +99,7 @@ def check(
 def forward(lookups: Lookups, tables: Tables) -> torch.Tensor:
     output = torch.zeros(lookups.layout.shape, dtype=torch.float32, device=lookups.rows.device)
     for feature, part in zip(_features(lookups), lookups.layout.split(output), strict=True):
-        stored = tables.weights[feature.table][feature.rows]
+        stored = tables.read(feature.table, feature.rows)
         rows = decode(stored, tables.formats[feature.table], feature.dim)
         part.index_add_(0, feature.targets, rows * feature.weights).div_(feature.divisors)
     return output
@@ -108,7 +108,7 @@ def forward(lookups: Lookups, tables: Tables) -> torch.Tensor:
 def weights_gradient(gradient: Gradient, tables: Tables) -> torch.Tensor:
     result = torch.zeros_like(gradient.lookups.rows, dtype=torch.float32)
     for feature, part in _with_gradients(gradient):
-        rows = tables.weights[feature.table][feature.rows].float()
+        rows = tables.read(feature.table, feature.rows).float()
         result[feature.positions] = (rows * part).sum(1)
     return result
 
@@ -121,22 +121,23 @@ def update(
     seed: int | None,
 ) -> None:
     parts = [pair for gradient in gradients for pair in _with_gradients(gradient)]
+    tables = targets.tables
     for number, states in zip(targets.numbers, targets.states, strict=True):
-        weight = targets.tables.weights[number]
+        dtype = tables.weights[number].dtype
         own = [(feature, part) for feature, part in parts if feature.table == number]
         rows, slots = torch.cat([feature.rows for feature, _ in own]).unique(return_inverse=True)
         terms = torch.cat([part * feature.weights for feature, part in own])
         summed = terms.new_zeros(len(rows), terms.shape[1]).index_add_(0, slots, terms)
 
-        stores = {name: value.view(len(value), -1) for name, value in states.items()}
-        state = SimpleNamespace(**{name: store[rows] for name, store in stores.items()})
-        new = rule(weight[rows].float(), summed, state, SimpleNamespace(**settings))
-        for name, store in stores.items():
-            store[rows] = getattr(state, name)
-        if seed is not None and weight.dtype != torch.float32:
-            salt = rounding.salt(targets.tables.features.tables[number].name)
-            new = _round_stochastically(new, weight.dtype, rows, seed ^ salt)
-        weight[rows] = new.to(weight.dtype)
+        matrices = {name: value.view(len(value), -1) for name, value in states.items()}
+        state = SimpleNamespace(**{name: matrix[rows] for name, matrix in matrices.items()})
+        new = rule(tables.read(number, rows).float(), summed, state, SimpleNamespace(**settings))
+        for name, matrix in matrices.items():
+            matrix[rows] = getattr(state, name)
+        if seed is not None and dtype != torch.float32:
+            salt = rounding.salt(tables.features.tables[number].name)
+            new = _round_stochastically(new, dtype, rows, seed ^ salt)
+        tables.update(number, rows, new)
 
 
 def _round_stochastically(

@@ -1,7 +1,6 @@
 """What the trainable and the quantized operator share: the call, and its checks."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 import torch
@@ -13,8 +12,7 @@ from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
 from recloom.embedding.kernels.layout import Features, Layout
 from recloom.embedding.operator import inputs
-from recloom.embedding.store import storage
-from recloom.embedding.store.region import Region
+from recloom.embedding.store.base import Store, draw_seed
 from recloom.embedding.store.table import Table
 from recloom.errors import suggest
 from recloom.profiler import annotate
@@ -25,30 +23,17 @@ Observer = Callable[[Lookups, torch.dtype, torch.dtype], None]
 
 
 class TableModule(nn.Module):
-    """Holds one table, which gives it the `state_dict` key `<name>.weight`.
-
-    Args:
-        seed: Of its initial values.
-        part_of: For a shard, the whole table and the region of it that `weight` holds.
-    """
+    """A table is a module of its own, which gives it the `state_dict` key `<name>.weight`."""
 
     weight: torch.Tensor
 
-    def __init__(
-        self,
-        table: Table,
-        weight: torch.Tensor,
-        seed: int = 0,
-        part_of: tuple[Table, Region] | None = None,
-    ) -> None:
+    def __init__(self, store: Store, weight: torch.Tensor) -> None:
         super().__init__()
-        self.table, self.seed = table, seed
-        self.whole, self.region = part_of or (table, Region.whole(table))
-        self.is_shard = part_of is not None
+        self.store, self.table = store, store.table
+        self.whole, self.region = store.whole, store.region
+        self.is_shard = store.part_of is not None
         self.is_copy = False  # of a table that an earlier rank holds too
         self.shape = weight.shape
-        self.file = None if table.path is None else Path(table.path).absolute()
-        self._address = weight.data_ptr()
         if weight.is_floating_point():
             self.weight = nn.Parameter(weight)
         else:
@@ -57,8 +42,8 @@ class TableModule(nn.Module):
     def reset_parameters(self) -> None:
         """Draw the rows again, as after `to_empty`."""
         if self.weight.is_floating_point():
-            self.seed = storage.draw_seed()
-            storage.initialise(self.weight.detach(), self.whole, self.seed, self.region)
+            self.store.seed = draw_seed()
+            self.store.initialise(self.weight.detach())
 
     def check(self, dtypes: Collection[torch.dtype], device: torch.device) -> None:
         """Kernels get a bare address, and anyone may have replaced the tensor."""
@@ -79,14 +64,14 @@ class TableModule(nn.Module):
                 f"a dtype in {list(dtypes)}, but has become {list(weight.shape)} {weight.dtype} "
                 f"on {weight.device} with strides {weight.stride()}."
             )
-        if self.file is not None and weight.data_ptr() != self._address:
-            raise ValueError(
-                f"Table {name!r} has been parted from its file, {self.file}. Load it without "
-                "assign=True, and let other processes open the file rather than be sent the table."
-            )
+        self.store.check(weight)
+
+    def _save_to_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self.store.flush(self.weight)
+        super()._save_to_state_dict(*arguments, **options)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "file": None}  # a copy lives in memory
+        return {**super().__getstate__(), "store": self.store.for_copy()}
 
     def extra_repr(self) -> str:
         shard = f", shard={list(self.shape)}" * self.is_shard
@@ -94,7 +79,7 @@ class TableModule(nn.Module):
 
 
 class Operator(nn.Module):
-    """Looks up many features in many tables in one call."""
+    """An operator looks up many features in many tables in one call."""
 
     _formats: Mapping[torch.dtype, Format]  # the dtypes that a table may have, and their meaning
 
@@ -128,9 +113,10 @@ class Operator(nn.Module):
             if table.name in vars(self) or table.name.startswith("_"):
                 raise ValueError(f"The name {table.name!r} is reserved; rename that table.")
 
-    def _add_table(self, table: Table, weight: torch.Tensor, seed: int = 0) -> None:
+    def _add_table(self, store: Store, weight: torch.Tensor) -> TableModule:
         # add_module would refuse everyday names, such as "type", that nn.Module has as methods.
-        self._modules[table.name] = TableModule(table, weight, seed)
+        module = self._modules[store.table.name] = TableModule(store, weight)
+        return module
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -247,7 +233,7 @@ class Operator(nn.Module):
         raise NotImplementedError
 
     def _checked_tables(self) -> Tables:
-        """The live tables, checked again whenever one has been replaced."""
+        """Return the live tables, which are checked again whenever one has been replaced."""
         modules: Any = self._modules.values()
         # `module.weight` would go through nn.Module.__getattr__, at ten times the cost.
         weights = [(module._parameters or module._buffers)["weight"] for module in modules]
@@ -257,7 +243,9 @@ class Operator(nn.Module):
         for module in modules:
             module.check(self._formats, weights[0].device)
         formats = [self._formats[weight.dtype] for weight in weights]
-        tables = Tables(self._features, weights, [weight.detach() for weight in weights], formats)
+        detached = [weight.detach() for weight in weights]
+        stores = [module.store for module in modules]
+        tables = Tables(self._features, weights, detached, formats, stores)
         self._checked = identity, tables
         return tables
 
@@ -267,13 +255,7 @@ class Operator(nn.Module):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Follow `.to()` and its kin: the output takes a dtype that the whole model is given."""
         for table in self.tables:
-            if self._table_module(table.name).file is not None:
-                probe = fn(torch.empty(0, dtype=table.dtype, device="cpu"))
-                if probe.dtype != table.dtype or not probe.is_cpu or probe.is_shared():
-                    raise ValueError(
-                        f"Table {table.name!r} lives in {table.path}, and moving or converting "
-                        "it would part it from that file. Declare it without a path."
-                    )
+            self._table_module(table.name).store.check_conversion(fn)
         self.synchronize()
         self._checked = None  # lets go of the old memory
         super()._apply(fn, recurse)

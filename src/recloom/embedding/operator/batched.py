@@ -16,7 +16,8 @@ from recloom.embedding.operator.autograd import ANCHOR, Call, Lookup
 from recloom.embedding.operator.base import BadIds, Operator
 from recloom.embedding.operator.pending import PendingGradients
 from recloom.embedding.operator.torch_modules import TorchEmbedding, copy_weights, tables_like
-from recloom.embedding.store import storage
+from recloom.embedding.store import store_for
+from recloom.embedding.store.base import draw_seed
 from recloom.embedding.store.table import TABLE_DTYPES, Table
 
 
@@ -68,8 +69,8 @@ class BatchedEmbedding(Operator):
             raise ValueError("Two tables have the same path; give each its own file.")
         self._pending = PendingGradients()
         for table in tables:
-            seed = storage.draw_seed()
-            self._add_table(table, storage.create_weight(table, seed), seed)
+            store = store_for(table, draw_seed())
+            self._add_table(store, store.open())
 
     @classmethod
     def from_modules(

@@ -12,8 +12,10 @@ from recloom.embedding.kernels import reference
 from recloom.embedding.kernels.interface import Kernels, Lookups, Tables, quantized_row_bytes
 from recloom.embedding.operator.base import Operator
 from recloom.embedding.operator.batched import BatchedEmbedding, operators_in
-from recloom.embedding.store import storage
+from recloom.embedding.store.memory import MemoryStore
 from recloom.embedding.store.table import Table
+
+_BLOCK_ELEMENTS = 1 << 22  # a table is encoded in blocks, so that no float32 copy of it is made
 
 
 class QuantizedEmbedding(Operator):
@@ -33,7 +35,8 @@ class QuantizedEmbedding(Operator):
         self._formats = {torch.uint8: bits}
         self._output_dtype = source._output_dtype
         for table in in_memory:
-            self._add_table(table, _encode(table, source.weight(table.name).detach(), bits))
+            codes = _encode(table, source.weight(table.name).detach(), bits)
+            self._add_table(MemoryStore(table), codes)
 
     @property
     def bits(self) -> int:
@@ -76,8 +79,8 @@ def _encode(table: Table, weight: torch.Tensor, bits: int) -> torch.Tensor:
     shape = (table.rows, quantized_row_bytes(table.dim, bits))
     result = memory.zeros(shape, torch.uint8, weight.device)
     top = 2**bits - 1
-    blocks = (storage.row_blocks(tensor, table.dim) for tensor in (weight, result))
-    for source, target in zip(*blocks, strict=True):
+    height = max(1, _BLOCK_ELEMENTS // table.dim)
+    for source, target in zip(weight.split(height), result.split(height), strict=True):
         values = source.float()
         # The codes are chosen for the rounded bias and scale, which are what decoding will use.
         bias = values.amin(1, keepdim=True).half()

@@ -20,7 +20,6 @@ from recloom.embedding.operator.batched import BatchedEmbedding
 from recloom.embedding.optim.groups import Group, UpdateGroup, find_tables, make_groups
 from recloom.embedding.optim.norms import NormMeter
 from recloom.embedding.optim.settings import check_settings
-from recloom.embedding.store import storage
 from recloom.embedding.store.table import Table
 from recloom.profiler import annotate
 
@@ -249,7 +248,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         for kind in self._states:
             name, shape = kind.name, kind.shape(table)
             if name not in state:
-                state[name] = storage.create_state(shape, weight.device, module.file)
+                state[name] = module.store.allocate_state(shape, weight.device)
             if state[name].device != weight.device:
                 state[name] = state[name].to(weight.device)
             tensor = state[name]
@@ -259,6 +258,11 @@ class SparseOptimizer(torch.optim.Optimizer):
                     f"tensor of shape {list(shape)}. Change its values with copy_()."
                 )
         return state
+
+    def _row_states(self, module: TableModule) -> list[torch.Tensor]:
+        """Return what is kept for each row of a table, which is nothing before its first step."""
+        state = self.state.get(module.weight, {})
+        return [state[kind.name] for kind in self._states if kind.name in state]
 
     def state_dict(self) -> dict[str, Any]:
         for operator, _ in self._trained:

@@ -9,7 +9,6 @@ from recloom.embedding.kernels import select
 from recloom.embedding.kernels.interface import Gradient, Targets
 from recloom.embedding.kernels.rules import Operand, row_sum
 from recloom.embedding.operator.batched import BatchedEmbedding
-from recloom.embedding.store import storage
 
 
 def _note_square(w: Operand, g: Operand, state: SimpleNamespace, s: SimpleNamespace) -> Operand:
@@ -40,6 +39,6 @@ class NormMeter:
         square, table = self._squares.get((operator, number)), operator._features.tables[number]
         if square is not None and square.device == device:
             return square.zero_()
-        file = operator._table_module(table.name).file
-        square = self._squares[operator, number] = storage.create_state((table.rows,), device, file)
+        store = operator._table_module(table.name).store
+        square = self._squares[operator, number] = store.allocate_state((table.rows,), device)
         return square
