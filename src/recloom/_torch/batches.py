@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils._pytree import tree_map
+from recloom._torch import private
 
 
 def mapped(batch: Any, change: Callable[[Any], Any], is_wanted: Callable[[Any], bool]) -> Any:
-    """A copy of its tuples, lists, dictionaries and dataclasses, with the wanted values changed."""
+    """Copy a batch's tuples, lists, dictionaries and dataclasses, changing the wanted values."""
 
     def visit(value: Any) -> Any:
         if is_wanted(value):
@@ -21,4 +21,4 @@ def mapped(batch: Any, change: Callable[[Any], Any], is_wanted: Callable[[Any], 
                 object.__setattr__(value, field.name, inner)
         return value
 
-    return tree_map(visit, batch, is_leaf=is_wanted)
+    return private.tree_map(visit, batch, is_leaf=is_wanted)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from recloom._torch import private
 from recloom.embedding.operator.inputs import plain
 
 
@@ -19,9 +20,9 @@ def interact(first: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
     )
     watched = (  # by something that must see PyTorch's own operators
         torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
+        or private.is_tracing()
+        or private.is_transforming()
+        or private.dispatch_mode_count()
     )
     fits = first.shape[0] == others.shape[0] and first.dim() == others.dim() == 2
     if watched or not (usual and fits) or others.shape[1] % first.shape[1]:

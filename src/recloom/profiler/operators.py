@@ -26,7 +26,9 @@ class Operators:
     def prepare(cls) -> "Operators | None":
         import torch  # reading traces needs none of it
 
-        if torch._C._autograd._profiler_enabled():
+        from recloom._torch import private
+
+        if private.is_profiling():
             warnings.warn(
                 "torch.profiler is in use, so only annotations are captured.", stacklevel=1
             )
@@ -51,9 +53,9 @@ class Operators:
         return own
 
     def stop(self) -> None:
-        import torch
+        from recloom._torch import private
 
-        if not torch._C._autograd._profiler_enabled():
+        if not private.is_profiling():
             message = "torch.profiler was used inside a capture, which has lost its operators."
             warnings.warn(message, stacklevel=1)
         self._profile.stop_trace()

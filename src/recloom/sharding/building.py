@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from recloom._torch import private
 from recloom.embedding.operator.batched import operators_in
 from recloom.embedding.store.base import unallocated
 
 
-class _Writes(TorchDispatchMode):
+class _Writes(private.TorchDispatchMode):
     """Notes the meta tensors that are written to. Their versions would miss a write to `.data`."""
 
     def __init__(self) -> None:
@@ -20,10 +19,11 @@ class _Writes(TorchDispatchMode):
         self.storages: dict[int, torch.UntypedStorage] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func._schema.is_mutable:
-            for value in tree_leaves([args[:1], (kwargs or {}).get("out")]):
+        if private.is_mutating(func):
+            for value in private.tree_leaves([args[:1], (kwargs or {}).get("out")]):
                 if isinstance(value, torch.Tensor) and value.is_meta:
-                    self.storages[value.untyped_storage()._cdata] = value.untyped_storage()
+                    storage = value.untyped_storage()  # kept, so that no other gets its id
+                    self.storages[private.storage_id(storage)] = storage
         return func(*args, **kwargs or {})
 
 
@@ -34,7 +34,8 @@ def build_unallocated(build: Callable[[], nn.Module]) -> nn.Module:
         raise TypeError(f"shard needs an nn.Module, got {type(module).__name__}.")
     for operator in operators_in(module):
         for table in operator.tables:
-            if operator.weight(table.name).untyped_storage()._cdata in writes.storages:
+            storage = operator.weight(table.name).untyped_storage()
+            if private.storage_id(storage) in writes.storages:
                 raise ValueError(
                     f"Table {table.name!r} was written to before it had memory. Use its "
                     "init_scale, set its values after shard(), or pass shard() the built model."

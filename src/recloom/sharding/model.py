@@ -7,11 +7,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from recloom._distributed.group import ProcessGroup
+from recloom._torch import private
 from recloom._torch.batches import mapped
-from recloom.embedding import (
-    EmbeddingCollection,
-    SparseBatch,
-)
+from recloom.embedding import EmbeddingCollection, SparseBatch
 from recloom.embedding.operator.batched import tables_in
 from recloom.sharding.operator import ShardedEmbedding
 from recloom.sharding.placement import Plan
@@ -24,6 +22,8 @@ class ShardedModel(nn.Module):
         module: The model itself, with this rank's shards in place of its tables.
         plan: Where the tables lie.
     """
+
+    _parallel: DistributedDataParallel | None
 
     def __init__(
         self, module: nn.Module, plan: Plan, process_group: ProcessGroup, find_unused: bool
@@ -41,7 +41,7 @@ class ShardedModel(nn.Module):
         """DistributedDataParallel covers only what is trainable when it is made."""
         self._trainable = [weight.requires_grad for weight in self._dense]
         if (old := vars(self).get("_parallel")) is not None:
-            old._remove_autograd_hooks()
+            private.disconnect(old)
         vars(self)["_parallel"] = None  # set so, lest it become a second child
         if any(self._trainable):
             vars(self)["_parallel"] = self._data_parallel()
@@ -55,7 +55,7 @@ class ShardedModel(nn.Module):
         ignored = [name for name, weight in parameters if id(weight) not in dense]
         # Constants, which it would otherwise send again before every forward pass.
         ignored += [name for name, _ in module.named_buffers() if name not in saved]
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ignored)
+        private.exclude_from_data_parallel(module, ignored)
         return DistributedDataParallel(
             module,
             process_group=self._process_group.tensors,

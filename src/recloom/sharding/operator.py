@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from recloom._distributed.group import ProcessGroup
-from recloom._torch import memory
+from recloom._torch import memory, private
 from recloom._torch.uncompiled import uncompiled
 from recloom.embedding import BatchedEmbedding, Table
 from recloom.embedding.kernels import select
@@ -39,7 +39,7 @@ class _Input(NamedTuple):
     def mark(self) -> object:
         """Equal for the same tensors, unchanged, for as long as they live."""
         tensors = [
-            (id(x), 0 if x.is_inference() else x._version)
+            (id(x), 0 if x.is_inference() else private.version_of(x))
             for x in self[:3]
             if isinstance(x, torch.Tensor)
         ]
@@ -190,7 +190,7 @@ class ShardedEmbedding(BatchedEmbedding):
 
 
 def _note_regions(operator: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    metadata["regions"] = {name: repr(each.region) for name, each in operator._modules.items()}
+    metadata["regions"] = {name: repr(each.region) for name, each in operator.named_children()}
 
 
 def _refuse_dense_gradient(name: str, gradient: torch.Tensor) -> None:

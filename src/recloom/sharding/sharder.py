@@ -8,11 +8,8 @@ import torch
 from torch import nn
 
 from recloom._distributed.group import USUAL_TIMEOUT, ProcessGroup, join_launched_ranks
-from recloom.embedding import (
-    BatchedEmbedding,
-    RowwiseAdagrad,
-    SparseOptimizer,
-)
+from recloom._torch import private
+from recloom.embedding import BatchedEmbedding, RowwiseAdagrad, SparseOptimizer
 from recloom.embedding.operator.batched import operators_in
 from recloom.errors import UserError, suggest
 from recloom.sharding import planner
@@ -102,9 +99,10 @@ def shard_on(
         own = [next(placements) for _ in operator.tables]
         swaps[operator] = ShardedEmbedding(operator, own, process_group, wire_dtype)
     for parent in list(module.modules()):
-        for name, child in parent._modules.items():
+        children = private.children_of(parent)
+        for name, child in children.items():
             if child in swaps:
-                parent._modules[name] = swaps[child]
+                children[name] = swaps[child]
     module = swaps.get(module, module)
     for name, weight in module.named_parameters():
         if weight.is_meta:

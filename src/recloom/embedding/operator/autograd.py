@@ -4,6 +4,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from recloom._torch import private
 from recloom._torch.uncompiled import uncompiled
 from recloom.embedding.kernels.interface import Gradient, Lookups, Tables
 from recloom.embedding.operator.inputs import plain
@@ -60,7 +61,7 @@ class Lookup(torch.autograd.Function):
         call: Call | None = ctx.call
         if call is None:
             raise RuntimeError("To go backward through a lookup twice, pass retain_graph=True.")
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not private.backward_keeps_graph():
             ctx.call = None  # or a loss kept for logging would keep the ids too
         values = plain(values if values.layout == torch.strided else values.to_dense())
         gradient = Gradient(call.lookups, values.detach() if values.requires_grad else values)
@@ -75,14 +76,14 @@ class Lookup(torch.autograd.Function):
                 "the old rows for the gradient of per_sample_weights. Call backward first."
             )
         # torch.autograd.grad(loss, per_sample_weights) must leave the tables' gradients alone.
-        if call.trainable and torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
+        if call.trainable and private.backward_will_reach(ctx.next_functions[0][0]):
             _keep(call, gradient)
         with annotate("recloom.embedding_weights_gradient", lookups=call.lookups.rows.numel()):
             return None, call.kernels.weights_gradient(gradient, call.tables), None
 
 
 def _versions(tables: Tables) -> list[tuple[int, int]]:
-    return [(weight._version, weight.data_ptr()) for weight in tables.weights]
+    return [(private.version_of(weight), weight.data_ptr()) for weight in tables.weights]
 
 
 def _keep(call: Call, gradient: Gradient) -> None:
@@ -92,7 +93,7 @@ def _keep(call: Call, gradient: Gradient) -> None:
     """
     if gradient.values.is_inference():  # such a tensor has no version to watch
         gradient = _copied(gradient)
-    sealed, pass_id = seal(gradient.values), torch._C._current_graph_task_id()
+    sealed, pass_id = seal(gradient.values), private.backward_pass_id()
 
     @uncompiled
     def hand_over() -> None:
@@ -102,7 +103,7 @@ def _keep(call: Call, gradient: Gradient) -> None:
             kept_seal = seal(kept.values)
         call.pending.add(kept, kept_seal, call.tables, call.trainable, pass_id)
 
-    torch.autograd.Variable._execution_engine.queue_callback(hand_over)
+    private.call_after_backward(hand_over)
 
 
 def _copied(gradient: Gradient) -> Gradient:
@@ -115,8 +116,9 @@ def _is_shared(values: torch.Tensor) -> bool:
     storage = values.untyped_storage()
     if not storage.resizable() or (values.is_cpu and storage.is_shared()):
         return True
-    own_holders = 2 + (values._base is not None)  # `values`, `storage`, and the base of a view
+    # Our own holders are `values`, `storage` and, for a view, its base.
+    own_holders = 2 + (private.base_of(values) is not None)
     return (
         storage.nbytes() > values.nbytes
-        or torch._C._storage_Use_Count(storage._cdata) > own_holders
+        or private.storage_use_count(private.storage_id(storage)) > own_holders
     )

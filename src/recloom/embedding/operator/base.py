@@ -6,6 +6,7 @@ from typing import Any, Literal, Self, get_args
 import torch
 from torch import nn
 
+from recloom._torch import private
 from recloom._torch.uncompiled import uncompiled
 from recloom.embedding.kernels import KernelChoice, select
 from recloom.embedding.kernels.faults import FaultLog
@@ -235,8 +236,7 @@ class Operator(nn.Module):
     def _checked_tables(self) -> Tables:
         """Return the live tables, which are checked again whenever one has been replaced."""
         modules: Any = self._modules.values()
-        # `module.weight` would go through nn.Module.__getattr__, at ten times the cost.
-        weights = [(module._parameters or module._buffers)["weight"] for module in modules]
+        weights = private.weights_of(modules)
         identity = [*map(torch.Tensor.data_ptr, weights), *map(id, weights)]
         if self._checked is not None and self._checked[0] == identity:
             return self._checked[1]

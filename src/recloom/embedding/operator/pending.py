@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from recloom._torch import private
 from recloom.embedding.kernels.interface import Gradient, Tables
 
 _PATIENCE = 100  # backward passes without a step, before a warning
@@ -18,7 +19,7 @@ def seal(values: torch.Tensor) -> object:
     """Changes with the values. A sample catches refills through `.data`, which has no version."""
     start = values.data_ptr()
     first = string_at(start, min(values.nbytes, 1024)) if values.is_cpu and start else b""
-    return values._version, first
+    return private.version_of(values), first
 
 
 class _Entry(NamedTuple):

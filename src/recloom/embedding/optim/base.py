@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from recloom._torch import private
 from recloom._torch.uncompiled import uncompiled
 from recloom.embedding.kernels import select
 from recloom.embedding.kernels.interface import Tables
@@ -176,7 +176,7 @@ class SparseOptimizer(torch.optim.Optimizer):
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply, and use up, the gradients of every backward pass since the last step."""
-        if _is_observed(self):
+        if private.has_step_hooks(self) or private.is_profiling():
             return self.profile_hook_step(SparseOptimizer._step)(self, closure)
         return self._step(closure)
 
@@ -275,7 +275,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         # PyTorch's version would round the state to a 16-bit table's dtype, share memory with
         # `state_dict`, and leave a file-backed table's state in RAM.
         state_dict = dict(state_dict)
-        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for hook in private.hooks_before_load(self):
             state_dict = hook(self, state_dict) or state_dict
         saved_groups, saved_state = state_dict["param_groups"], state_dict["state"]
         names = [group["param_names"] for group in self.param_groups]
@@ -310,7 +310,7 @@ class SparseOptimizer(torch.optim.Optimizer):
                 state[kind.name].copy_(entry[kind.name])
         for group, stored in zip(self.param_groups, saved_groups, strict=True):
             group.update(copy.deepcopy({k: v for k, v in stored.items() if k != "params"}))
-        for after in self._optimizer_load_state_dict_post_hooks.values():
+        for after in private.hooks_after_load(self):
             after(self)
 
     def _check_saved(self, table: Table, entry: dict[str, Any] | None) -> None:
@@ -322,17 +322,6 @@ class SparseOptimizer(torch.optim.Optimizer):
                     f"The saved state of table {table.name!r} holds {found}, but "
                     f"{type(self).__name__} needs {wanted} and a step count."
                 )
-
-
-def _is_observed(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a step hook or PyTorch's profiler is waiting for the step."""
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or torch._C._autograd._profiler_enabled()
-    )
 
 
 @functools.cache

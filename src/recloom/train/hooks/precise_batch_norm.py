@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from recloom._distributed.group import ProcessGroup
+from recloom._torch import private
 from recloom.errors import whole_number
 from recloom.train.feed import Feed
 from recloom.train.hook import Hook
@@ -68,11 +68,11 @@ class PreciseBatchNorm(Hook):
                 layer.running_var.copy_(own.squares / max(own.count - 1, 1))
 
 
-def _layers(model: nn.Module) -> list[_BatchNorm]:
+def _layers(model: nn.Module) -> list[private.BatchNorm]:
     return [
         module
         for module in model.modules()
-        if isinstance(module, _BatchNorm)
+        if isinstance(module, private.BatchNorm)
         and module.track_running_stats
         and (module.weight is None or module.weight.requires_grad)
     ]

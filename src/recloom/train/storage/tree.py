@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from recloom._torch import private
+
 _LARGE = 1 << 16  # elements
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Callable[[Any], Any]] = {"dict": dict, "Counter": Counter}
@@ -25,7 +27,7 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "") -> Any:
         return value
     if isinstance(value, torch.Tensor):
         if value.is_sparse:
-            parts = [value._indices(), value._values(), list(value.shape)]
+            parts = [*private.uncoalesced_parts(value), list(value.shape)]
             return ["sparse", inner("sparse", parts)]
         name = path
         while name in tensors:  # keys such as 1 and "1"

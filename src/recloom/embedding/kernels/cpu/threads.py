@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from recloom._torch import private
+
 # Below this many elements of work, waking other threads costs more than it saves.
 _PARALLEL_WORK = 1 << 15
 _forked = False
@@ -38,7 +40,7 @@ def count(work: int) -> int:
 def _openmp_parallel() -> Callable[..., None] | None:
     try:
         # A library's handle also finds the symbols of its dependencies: here, PyTorch's OpenMP.
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(private.EXTENSION_FILE).GOMP_parallel
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
