@@ -12,6 +12,7 @@ from torch import nn
 
 from recloom.embedding import BatchedEmbedding, EmbeddingCollection, SparseBatch, Table, quantize
 from recloom.workload import Workload, WorkloadRecorder
+from recloom.workload.recorder import recorder_state
 from recloom.workload.windows import Windows
 from tests.workload.traffic import joined, operator, record, single
 
@@ -118,7 +119,7 @@ def test_memory_does_not_grow_and_no_id_is_kept(tmp_path):
     with WorkloadRecorder(op) as recorder:
         for start in range(0, 10**6, 10**4):
             op(*joined([single([9_876_543] * 99 + list(range(start, start + 10**4)))]))
-            sizes.append(len(state := pickle.dumps(recorder._state_dict())))
+            sizes.append(len(state := pickle.dumps(recorder_state(recorder))))
     assert max(sizes) == min(sizes) < 60_000
     assert (9_876_543).to_bytes(4, "little") not in state
     recorder.workload().save(tmp_path / "w.json")

@@ -1,16 +1,23 @@
-"""What Recloom's other packages may use of an operator, beyond its public interface.
+"""What Recloom's other packages may use of operators and optimizers, beyond the public interface.
 
-These are functions, because any attribute of an operator would take a name away from its tables.
+These are functions, because a method would be a promise to users, and because any attribute of an
+operator would take a name away from its tables.
 """
 
-from typing import cast
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-from recloom.embedding.operator.base import Operator, TableModule
+from recloom.embedding.kernels.faults import FaultLog
+from recloom.embedding.kernels.layout import Features
+from recloom.embedding.operator.base import Observer, Operator, TableModule
 from recloom.embedding.operator.batched import BatchedEmbedding
-from recloom.embedding.optim.base import SparseOptimizer
+from recloom.embedding.operator.sparse_batch import SparseBatch
+from recloom.embedding.optim.base import SparseOptimizer, State
+from recloom.embedding.store.table import Table
 
 
 def table_module(operator: Operator, name: str) -> TableModule:
@@ -18,9 +25,42 @@ def table_module(operator: Operator, name: str) -> TableModule:
 
 
 def table_modules(model: nn.Module) -> dict[str, TableModule]:
-    """Each table of a model, by its `state_dict` key."""
+    """Return each table of a model, by its `state_dict` key."""
     modules = model.named_modules(remove_duplicate=False)
     return {f"{name}.weight": each for name, each in modules if isinstance(each, TableModule)}
+
+
+def features_of(operator: Operator) -> Features:
+    """Return the tables that the operator holds, and the features that read them."""
+    return operator._features
+
+
+def current_tables(operator: BatchedEmbedding) -> list[Table]:
+    """Return the declared tables, with the dtypes that `.to()` has left them."""
+    return [replace(table, dtype=operator.weight(table.name).dtype) for table in operator.tables]
+
+
+def fault_log_of(operator: Operator) -> FaultLog:
+    return operator._fault_log
+
+
+def has_optimizer(operator: BatchedEmbedding) -> bool:
+    return bool(operator._pending.owners)
+
+
+def add_observer(operator: Operator, observer: Observer) -> None:
+    """Have the operator show each of its checked calls to `observer`."""
+    operator._observers += (observer,)
+
+
+def remove_observer(operator: Operator, observer: Observer) -> None:
+    """It is no error if `observer` is not watching."""
+    operator._observers = tuple(each for each in operator._observers if each != observer)
+
+
+def select_ahead(batch: SparseBatch, keys: Sequence[str]) -> SparseBatch:
+    """Select features now. The next `select` of them gives the same tensors, not equal ones."""
+    return batch._select_ahead(keys)
 
 
 def reset_rows(operator: BatchedEmbedding, name: str, rows: torch.Tensor) -> None:
@@ -33,3 +73,38 @@ def reset_rows(operator: BatchedEmbedding, name: str, rows: torch.Tensor) -> Non
         optimizers = cast(list[SparseOptimizer], list(operator._pending.owners))
         states = [state for optimizer in optimizers for state in optimizer._row_states(module)]
         module.store.reset_rows(module.weight, rows, states)
+
+
+def trained_operators(optimizer: SparseOptimizer) -> list[BatchedEmbedding]:
+    return [operator for operator, _ in optimizer._trained]
+
+
+def gradient_sources(optimizer: SparseOptimizer) -> list[torch.Tensor]:
+    """Return what the waiting gradients are made of: those of outputs, and per-sample weights."""
+    return [
+        tensor
+        for operator, numbers in optimizer._trained
+        for gradient in operator._pending.of(numbers)
+        for tensor in (gradient.values, gradient.lookups.weights)
+        if tensor is not None
+    ]
+
+
+def table_state(optimizer: SparseOptimizer, module: TableModule) -> dict[str, Any]:
+    """Return the optimizer's live state for a table, which is created if it has none yet."""
+    return optimizer._checked_state(module)
+
+
+def state_kinds(optimizer: type[SparseOptimizer]) -> tuple[State, ...]:
+    """Say which tensors this kind of optimizer keeps for each table."""
+    return optimizer._states
+
+
+def is_elementwise(optimizer: type[SparseOptimizer]) -> bool:
+    """Whether it treats each column by itself, so that its tables can be split by columns."""
+    return optimizer._elementwise
+
+
+def whole_rows_message(optimizer: type[SparseOptimizer], table: str) -> str:
+    """Explain why an optimizer that is not elementwise refuses a table split by columns."""
+    return optimizer._needs_whole_rows(table)

@@ -189,6 +189,16 @@ class Profiler:
             self._step_span = None
 
 
+def leave_step(profiler: Profiler) -> None:
+    """Keep what follows out of every step, as the training loop does with a validation."""
+    profiler._drop_step()
+
+
+def enter_step(profiler: Profiler) -> None:
+    """Begin the next step now, after `leave_step`."""
+    profiler._begin_step()
+
+
 def _remove(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # not a forked child
         shutil.rmtree(folder, ignore_errors=True)

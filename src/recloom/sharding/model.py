@@ -9,14 +9,14 @@ from torch.nn.parallel import DistributedDataParallel
 from recloom._distributed.group import ProcessGroup
 from recloom._torch import private
 from recloom._torch.batches import mapped
-from recloom.embedding import EmbeddingCollection, SparseBatch
+from recloom.embedding import EmbeddingCollection, SparseBatch, internals
 from recloom.embedding.operator.batched import tables_in
 from recloom.sharding.operator import ShardedEmbedding
 from recloom.sharding.placement import Plan
 
 
 class ShardedModel(nn.Module):
-    """What `shard` returns. Call it as you would the model, on every rank together.
+    """`shard` returns this. Call it as you would the model, on every rank together.
 
     Attributes:
         module: The model itself, with this rank's shards in place of its tables.
@@ -83,10 +83,9 @@ class ShardedModel(nn.Module):
         def start(sparse: SparseBatch) -> SparseBatch:
             for collection in self._collections:
                 operator = collection.operator
-                if isinstance(operator, ShardedEmbedding) and {*collection.features} <= {
-                    *sparse.keys
-                }:
-                    own = sparse._select_ahead(collection.features)
+                has_features = set(collection.features) <= set(sparse.keys)
+                if isinstance(operator, ShardedEmbedding) and has_features:
+                    own = internals.select_ahead(sparse, collection.features)
                     operator._prefetch(own.indices, own.offsets, own.weights, own.batch_sizes)
             return sparse
 

@@ -10,15 +10,13 @@ import torch
 from recloom._distributed.group import ProcessGroup
 from recloom._torch import memory, private
 from recloom._torch.uncompiled import uncompiled
-from recloom.embedding import BatchedEmbedding, Table
+from recloom.embedding import BatchedEmbedding, Table, internals
 from recloom.embedding.kernels import select
 from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import Lookups
-from recloom.embedding.kernels.layout import Layout
+from recloom.embedding.kernels.layout import Features, Layout
 from recloom.embedding.operator import inputs
 from recloom.embedding.operator.autograd import ANCHOR, Call, Lookup
-from recloom.embedding.operator.base import Operator
-from recloom.embedding.operator.pending import PendingGradients
 from recloom.embedding.store.base import Store
 from recloom.embedding.store.memory import MemoryStore
 from recloom.embedding.store.region import Region
@@ -37,7 +35,7 @@ class _Input(NamedTuple):
     batch_sizes: Sequence[int] | None
 
     def mark(self) -> object:
-        """Equal for the same tensors, unchanged, for as long as they live."""
+        """The mark stays equal for as long as these very tensors live and are not changed."""
         tensors = [
             (id(x), 0 if x.is_inference() else private.version_of(x))
             for x in self[:3]
@@ -47,7 +45,7 @@ class _Input(NamedTuple):
 
 
 class ShardedEmbedding(BatchedEmbedding):
-    """Takes this rank's batch, and gives what the whole operator would. All ranks call it together.
+    """All ranks call this together, each with its own batch, and get what the whole operator gives.
 
     Every table keeps its parameter on every rank, with no rows where the rank holds none. So
     optimizers and `state_dict` have the same names everywhere.
@@ -60,12 +58,17 @@ class ShardedEmbedding(BatchedEmbedding):
         group: ProcessGroup,
         wire_dtype: torch.dtype,
     ) -> None:
-        self._routes = routes = Routes(source._features, placements, group)
-        options = source.index_dtype, source.offset_dtype, source.bad_ids, source.kernels
-        Operator.__init__(self, routes.local, *options)
-        self._output_dtype, self._wire_dtype = source._output_dtype, wire_dtype
-        self._observers, self.training = source._observers, source.training
-        self._pending, self._served = PendingGradients(), FaultLog()
+        self._routes = Routes(internals.features_of(source), placements, group)
+        super().__init__(
+            source.tables,
+            source.feature_table_map,
+            index_dtype=source.index_dtype,
+            offset_dtype=source.offset_dtype,
+            bad_ids=source.bad_ids,
+            kernels=source.kernels,
+        )
+        self._take_place_of(source)
+        self._wire_dtype, self._served = wire_dtype, FaultLog()
         self._served.skips = True  # each requester has checked its ids, and marked those to skip
         self._split_by_column = frozenset(
             number
@@ -73,12 +76,23 @@ class ShardedEmbedding(BatchedEmbedding):
             if kind == "column" and len(ranks) > 1
         )
         self._prefetched: deque[tuple[_Input, object, Request]] = deque()
-        modules = [source._table_module(table.name) for table in source.tables]
+        self._cut_shards(source)
+        self.register_state_dict_post_hook(_note_regions)
+
+    def _held(self, declared: Features) -> Features:
+        return self._routes.local
+
+    def _open_tables(self) -> None:
+        """No table is allocated or seeded afresh: `_cut_shards` takes them from the source."""
+
+    def _cut_shards(self, source: BatchedEmbedding) -> None:
+        routes, group = self._routes, self._routes.group
+        modules = [internals.table_module(source, table.name) for table in source.tables]
         # Ranks may have been seeded differently. Copies of a table must start and round alike.
         own_seeds = [torch.initial_seed(), *(module.store.seed for module in modules)]
         self._seed, *seeds = group.on_first(lambda: own_seeds)
         for module, local, placement, seed in zip(
-            modules, routes.local.tables, placements, seeds, strict=True
+            modules, routes.local.tables, routes.placements, seeds, strict=True
         ):
             region = placement.region(module.table, group.rank)
             store = MemoryStore(local, seed, (module.table, region))
@@ -89,7 +103,6 @@ class ShardedEmbedding(BatchedEmbedding):
             part.is_copy = placement.kind == "replicated" and group.rank > 0
             part.weight.register_hook(functools.partial(_refuse_dense_gradient, local.name))
             part.weight.requires_grad_(module.weight.requires_grad)
-        self.register_state_dict_post_hook(_note_regions)
 
     @property
     def tables(self) -> tuple[Table, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from recloom._io.units import bytes_text
-from recloom.embedding import RowwiseAdagrad, SparseOptimizer, Table
+from recloom.embedding import RowwiseAdagrad, SparseOptimizer, Table, internals
 from recloom.errors import UserError, is_whole_number, suggest
 from recloom.sharding.placement import Demand, Kind, Placement, Plan
 
@@ -61,14 +61,15 @@ def place(
     _check(ranks, optimizer, memory, wire_dtype)
     pins = pins or {}
     _check_pins(pins, [table.name for table in tables], ranks, optimizer)
-    row_states = sum(state.rowwise for state in optimizer._states)
-    costs = len(optimizer._states) - row_states, row_states, wire_dtype.itemsize
+    states, elementwise = internals.state_kinds(optimizer), internals.is_elementwise(optimizer)
+    row_states = sum(state.rowwise for state in states)
+    costs = len(states) - row_states, row_states, wire_dtype.itemsize
     demands = [Demand(table, *traffic[table.name], *costs) for table in tables]
     cap = math.inf if memory is None else memory
     tries = []
     # From what is fastest to what packs tightest.
     for balance, split_all in ((True, False), (False, False), (False, True)):
-        packing = _Packing(demands, ranks, cap, optimizer._elementwise, balance, split_all)
+        packing = _Packing(demands, ranks, cap, elementwise, balance, split_all)
         placements = packing.run(pins)
         if packing.memory.max() <= cap:
             return Plan(ranks, demands, placements)
@@ -195,8 +196,8 @@ def _check_pins(
                 f"Table {name!r} cannot be pinned to {pin!r}. Give a rank from 0 to {ranks - 1}, "
                 f"or one of {', '.join(get_args(Kind))}."
             )
-        if pin == "column" and not optimizer._elementwise:
-            raise UserError(optimizer._needs_whole_rows(name))
+        if pin == "column" and not internals.is_elementwise(optimizer):
+            raise UserError(internals.whole_rows_message(optimizer, name))
 
 
 def _does_not_fit(

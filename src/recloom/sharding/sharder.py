@@ -9,7 +9,7 @@ from torch import nn
 
 from recloom._distributed.group import USUAL_TIMEOUT, ProcessGroup, join_launched_ranks
 from recloom._torch import private
-from recloom.embedding import BatchedEmbedding, RowwiseAdagrad, SparseOptimizer
+from recloom.embedding import BatchedEmbedding, RowwiseAdagrad, SparseOptimizer, internals
 from recloom.embedding.operator.batched import operators_in
 from recloom.errors import UserError, suggest
 from recloom.sharding import planner
@@ -81,7 +81,7 @@ def shard_on(
         operators = operators_in(module)
         for operator in operators:
             _check_shardable(operator)
-        tables = [table for operator in operators for table in operator._current_tables()]
+        tables = [table for operator in operators for table in internals.current_tables(operator)]
         known = _traffic(operators, traffic)
         return module, planner.place(
             tables, known, process_group.size, optimizer, memory_bytes, pins, wire_dtype
@@ -89,7 +89,9 @@ def shard_on(
 
     module, plan = process_group.together(planned)
     operators = operators_in(module)
-    described = [(plan, wire_dtype, op._current_tables(), op.feature_table_map) for op in operators]
+    described = [
+        (plan, wire_dtype, internals.current_tables(op), op.feature_table_map) for op in operators
+    ]
     if len(set(process_group.gather(hashlib.sha256(repr(described).encode()).digest()))) > 1:
         raise ValueError(
             "The ranks differ in their tables or in shard's arguments. Make them alike."
@@ -118,7 +120,7 @@ def shard_on(
 def _check_shardable(operator: BatchedEmbedding) -> None:
     if isinstance(operator, ShardedEmbedding):
         raise ValueError("The model is sharded already.")
-    if operator._pending.owners:
+    if internals.has_optimizer(operator):
         raise ValueError("The tables have an optimizer already. Create it after shard().")
     for table in operator.tables:
         if table.path is not None:

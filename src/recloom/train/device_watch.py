@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from recloom._torch.host_buffer import HostBuffer
-from recloom.embedding import SparseOptimizer
+from recloom.embedding import SparseOptimizer, internals
 from recloom.train import gradients
 from recloom.train.gradients import Optimizers
 
@@ -15,14 +15,14 @@ _MAX_AHEAD = 4096  # steps; CUDA blocks the host long before it has queued so ma
 
 
 class DeviceWatch:
-    """Keeps a flag on the device, which stops every optimizer from the first bad step on.
+    """A flag on the device stops every optimizer from the first bad step on.
 
     A step is bad if a value is not finite, or if an operator has refused an id.
     """
 
     def __init__(self, optimizers: Optimizers, device: torch.device) -> None:
         self._dense = [each for each in optimizers if not isinstance(each, SparseOptimizer)]
-        self._fault_logs = [op._fault_log for op in gradients.operators(optimizers)]
+        self._fault_logs = [internals.fault_log_of(op) for op in gradients.operators(optimizers)]
         self._first_bad, self._hold = HostBuffer(1, device), torch.zeros((), device=device).float()
         # For each step, its place and each fault log's last call.
         self._recent: deque[tuple[str, list[int]]] = deque(maxlen=_MAX_AHEAD)
@@ -37,7 +37,9 @@ class DeviceWatch:
     def suits(optimizers: Optimizers, device: torch.device) -> bool:
         """Whether all of them can read that flag. The tables must have been looked up."""
         operators = gradients.operators(optimizers)
-        records = [op._fault_log.record if op.kernels == "auto" else None for op in operators]
+        records = [
+            internals.fault_log_of(op).record if op.kernels == "auto" else None for op in operators
+        ]
         dense = [each for each in optimizers if not isinstance(each, SparseOptimizer)]
         return (
             (device.type == "cuda" or bool(records))
@@ -62,7 +64,7 @@ class DeviceWatch:
         self._first_bad.send()
 
     def first_bad(self, *, wait: bool) -> str | None:
-        """The place of the first step that was not finite, as far as is known."""
+        """Return the place of the first step that was not finite, as far as is known."""
         if wait or self._first_bad.news():
             self._catch_up()
             for fault_log in self._fault_logs:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from recloom.embedding import BatchedEmbedding, SparseOptimizer
+from recloom.embedding import BatchedEmbedding, SparseOptimizer, internals
 
 Optimizers = Sequence[torch.optim.Optimizer]
 
 
 def dense(optimizers: Optimizers) -> list[torch.Tensor]:
-    """The `.grad` of each parameter that has one."""
+    """Return the `.grad` of each parameter that has one."""
     found = {
         id(parameter): parameter.grad
         for optimizer in optimizers
@@ -26,11 +26,12 @@ def sparse(optimizers: Optimizers) -> list[SparseOptimizer]:
 
 
 def operators(optimizers: Optimizers) -> list[BatchedEmbedding]:
-    return [*dict.fromkeys(op for each in sparse(optimizers) for op, _ in each._trained)]
+    found = (op for each in sparse(optimizers) for op in internals.trained_operators(each))
+    return list(dict.fromkeys(found))
 
 
 def values(gradient: torch.Tensor) -> torch.Tensor:
-    """Also of a gradient from `nn.Embedding(sparse=True)`."""
+    """Return a gradient's numbers, also if it comes from `nn.Embedding(sparse=True)`."""
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
@@ -42,7 +43,7 @@ def scale(optimizers: Optimizers, factor: float | torch.Tensor) -> None:
 
 
 def clip(optimizers: Optimizers, limit: float) -> None:
-    """As `clip_grad_norm_`, with the tables counted in."""
+    """Do as `clip_grad_norm_` does, with the tables counted in."""
     parts = [*map(values, dense(optimizers)), *(each.grad_norm() for each in sparse(optimizers))]
     factor = (limit / (torch.nn.utils.get_total_norm(parts) + 1e-6)).clamp(max=1)
     if not (factor.is_cpu and factor == 1):  # asking a GPU would cost more than scaling

@@ -12,6 +12,7 @@ from recloom._distributed.group import ProcessGroup
 from recloom.embedding.operator.base import Operator
 from recloom.profiler import annotate
 from recloom.sharding import ShardedModel
+from recloom.sharding.internals import call_count
 from recloom.train.hook import Hook
 from recloom.train.schedules import Schedule
 from recloom.train.state import StepResult
@@ -69,13 +70,14 @@ class Setup:
     def forward(self, batch: Any) -> StepResult:
         if self.transfer is not None:
             batch = self.transfer(batch)
-        calls = self.outer._calls if self.outer is not self.model else None
+        sharded = self.outer if isinstance(self.outer, ShardedModel) else None
+        calls = None if sharded is None else call_count(sharded)
         if self.autocast is None:
             result = self.step(self.outer, batch)
         else:
             with self._autocast():
                 result = self.step(self.outer, batch)
-        if calls is not None and calls == self.outer._calls:
+        if sharded is not None and calls == call_count(sharded):
             raise RuntimeError(
                 "The step function must call the sharded model itself. Through its parts, the "
                 "ranks' dense gradients would not be averaged."

@@ -9,6 +9,7 @@ from torch import nn
 from recloom._distributed.group import ProcessGroup
 from recloom.errors import UserError, positive_number, whole_number
 from recloom.sharding import ShardedModel
+from recloom.sharding.internals import group_of
 from recloom.sharding.operator import ShardedEmbedding
 from recloom.train import snapshot
 from recloom.train.hook import Hook
@@ -81,13 +82,11 @@ class Trainer:
             raise ValueError(f"autocast must be torch.bfloat16 or None, got {autocast!r}.")
         if metrics is not None and metrics is train_metrics:
             raise ValueError("metrics and train_metrics must be two objects; make another.")
-        module, process_group = model, ProcessGroup()
+        module, group = model, ProcessGroup()
         if isinstance(model, ShardedModel):
-            module, process_group = model.module, model._process_group
-            hooks = [hook for hook in hooks if hook.every_rank or not process_group.rank]
-            device = device or (
-                process_group.device if process_group.device.type != "cpu" else None
-            )
+            module, group = model.module, group_of(model)
+            hooks = [hook for hook in hooks if hook.every_rank or not group.rank]
+            device = device or (group.device if group.device.type != "cpu" else None)
         elif any(isinstance(child, ShardedEmbedding) for child in model.modules()):
             raise ValueError(
                 "The model's tables are sharded. Pass what shard() has returned, as it is. To "
@@ -96,7 +95,7 @@ class Trainer:
         self._setup = Setup(
             model,
             module,
-            process_group,
+            group,
             step,
             every,
             sorted(hooks, key=lambda hook: hook.order),

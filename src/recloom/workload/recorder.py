@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from recloom.embedding import internals
 from recloom.embedding.kernels.interface import Lookups
 from recloom.embedding.operator.base import Operator
 from recloom.errors import whole_number
@@ -75,12 +76,11 @@ class WorkloadRecorder:
     def attach(self) -> Self:
         """Start watching, or go on. Only calls that are watched are counted."""
         self.detach()
-        self._operator._observers += (self._observe,)
+        internals.add_observer(self._operator, self._observe)
         return self
 
     def detach(self) -> None:
-        watching = self._operator._observers
-        self._operator._observers = tuple(each for each in watching if each != self._observe)
+        internals.remove_observer(self._operator, self._observe)
 
     @property
     def recorded(self) -> int:
@@ -98,13 +98,6 @@ class WorkloadRecorder:
                     f"No batch was recorded in {self._calls} calls, with start={self._start}. {fix}"
                 )
             return describe(self._tally, self._operator.tables, self._operator.feature_table_map)
-
-    def _state_dict(self) -> dict[str, Any]:
-        return {"calls": self._calls, **self._tally.state_dict()}
-
-    def _load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._tally.load_state_dict(state)
-        self._calls = state["calls"]
 
     def _observe(self, lookups: Lookups, indices: torch.dtype, offsets: torch.dtype) -> None:
         with self._lock:
@@ -124,6 +117,16 @@ class WorkloadRecorder:
                         f"others that fail: {error!r}",
                         stacklevel=1,
                     )
+
+
+def recorder_state(recorder: WorkloadRecorder) -> dict[str, Any]:
+    """Return what a checkpoint keeps of a recorder. It is no method, as its form is not public."""
+    return {"calls": recorder._calls, **recorder._tally.state_dict()}
+
+
+def restore_recorder(recorder: WorkloadRecorder, state: Mapping[str, Any]) -> None:
+    recorder._tally.load_state_dict(state)
+    recorder._calls = state["calls"]
 
 
 def check_timing(start: int, end: int | None, interval: int, burst: int) -> None:

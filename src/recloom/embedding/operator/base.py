@@ -119,6 +119,11 @@ class Operator(nn.Module):
         module = self._modules[store.table.name] = TableModule(store, weight)
         return module
 
+    def _take_place_of(self, source: "Operator") -> None:
+        """Keep what has been set on an operator since it was built, as this one replaces it."""
+        self._output_dtype, self._observers = source._output_dtype, source._observers
+        self.training = source.training
+
     @property
     def tables(self) -> tuple[Table, ...]:
         """The tables, as they were declared."""

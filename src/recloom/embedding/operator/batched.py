@@ -1,7 +1,6 @@
 """The trainable table-batched embedding operator."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -63,12 +62,19 @@ class BatchedEmbedding(Operator):
                 f"No feature reads table {tables[min(unused)].name!r}. "
                 "Map a feature to it, or remove it."
             )
-        super().__init__(features, index_dtype, offset_dtype, bad_ids, kernels)
-        paths = [Path(table.path).resolve() for table in tables if table.path is not None]
+        super().__init__(self._held(features), index_dtype, offset_dtype, bad_ids, kernels)
+        self._pending = PendingGradients()
+        self._open_tables()
+
+    def _held(self, declared: Features) -> Features:
+        """Say which rows this process holds. Only a sharded operator holds fewer than all."""
+        return declared
+
+    def _open_tables(self) -> None:
+        paths = [Path(table.path).resolve() for table in self.tables if table.path is not None]
         if len(set(paths)) < len(paths):
             raise ValueError("Two tables have the same path; give each its own file.")
-        self._pending = PendingGradients()
-        for table in tables:
+        for table in self.tables:
             store = store_for(table, draw_seed())
             self._add_table(store, store.open())
 
@@ -110,16 +116,12 @@ class BatchedEmbedding(Operator):
     def _trainable(tables: Tables) -> frozenset[int]:
         return frozenset([i for i, weight in enumerate(tables.parameters) if weight.requires_grad])
 
-    def _current_tables(self) -> list[Table]:
-        """With the dtypes that `.to()` has left them."""
-        return [replace(table, dtype=self.weight(table.name).dtype) for table in self.tables]
-
     def _default_seed(self) -> int:
-        """For stochastic rounding."""
+        """Give the seed of stochastic rounding, for an optimizer that has none of its own."""
         return torch.initial_seed()
 
     def _squared_norm(self, squares: Mapping[int, torch.Tensor]) -> torch.Tensor:
-        """Of all the gradients, given that of each table that has one."""
+        """Give the squared norm of all the gradients, from that of each table that has one."""
         zero = self.weight(self.tables[0].name).new_zeros((), dtype=torch.float32)
         return torch.stack([zero, *squares.values()]).sum()
 

@@ -163,16 +163,6 @@ class SparseOptimizer(torch.optim.Optimizer):
         for operator, numbers in self._trained:
             operator._pending.scale(numbers, factor)
 
-    def _gradient_sources(self) -> list[torch.Tensor]:
-        """What the waiting gradients are made of: those of outputs, and per-sample weights."""
-        return [
-            tensor
-            for operator, numbers in self._trained
-            for gradient in operator._pending.of(numbers)
-            for tensor in (gradient.values, gradient.lookups.weights)
-            if tensor is not None
-        ]
-
     @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply, and use up, the gradients of every backward pass since the last step."""

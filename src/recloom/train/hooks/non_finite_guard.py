@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from recloom.embedding import internals
 from recloom.profiler import annotate
 from recloom.train import gradients
 from recloom.train.device_watch import DeviceWatch
@@ -37,7 +38,7 @@ class NonFiniteGuard(Hook):
         optimizers = run.optimizers
         found = [*map(gradients.values, gradients.dense(optimizers))]
         for optimizer in gradients.sparse(optimizers):
-            found += optimizer._gradient_sources()
+            found += internals.gradient_sources(optimizer)
         self._check(run, found)
 
     def on_end(self, run: Run) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from recloom.profiler import Profiler, Schedule
+from recloom.profiler.profiler import enter_step, leave_step
 from recloom.train.hook import Hook
 from recloom.train.run import Run
 
@@ -43,9 +44,9 @@ class Profile(Hook):
         self._profiler.start(run.step)
 
     def on_phase_start(self, run: Run) -> None:
-        self._profiler._drop_step()
+        leave_step(self._profiler)
         if run.phase == "train":
-            self._profiler._begin_step()
+            enter_step(self._profiler)
 
     def on_step(self, run: Run) -> None:
         if run.phase != "train" or run.accumulating:
@@ -56,10 +57,10 @@ class Profile(Hook):
         _unless_unwritable(self._profiler.step)
 
     def on_phase_end(self, run: Run) -> None:
-        self._profiler._drop_step()  # validation is no part of a step
+        leave_step(self._profiler)  # validation is no part of a step
 
     def on_end(self, run: Run) -> None:
-        self._profiler._drop_step()
+        leave_step(self._profiler)
         _unless_unwritable(self._profiler.stop)
 
     def on_exception(self, run: Run) -> None:

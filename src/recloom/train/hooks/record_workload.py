@@ -56,7 +56,7 @@ class RecordWorkload(Hook):
         self._saved: Mapping[str, Any] | None = None
 
     def on_start(self, run: Run) -> None:
-        from recloom.workload import WorkloadRecorder
+        from recloom.workload.recorder import WorkloadRecorder, restore_recorder
 
         saved, self._saved, self._recorder = self._saved, None, None
         try:
@@ -64,7 +64,7 @@ class RecordWorkload(Hook):
             module = run.model if self._module is None else self._module
             recorder = WorkloadRecorder(module, **self._timing)
             if saved is not None:
-                recorder._load_state_dict(saved)
+                restore_recorder(recorder, saved)
         except Exception as error:
             if isinstance(error, FileExistsError) and self._path.exists():
                 raise  # as other hooks do, before any training has been spent
@@ -99,7 +99,9 @@ class RecordWorkload(Hook):
                 self.on_end(run)
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._recorder is None else {"recorder": self._recorder._state_dict()}
+        from recloom.workload.recorder import recorder_state
+
+        return {} if self._recorder is None else {"recorder": recorder_state(self._recorder)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._saved = state.get("recorder")

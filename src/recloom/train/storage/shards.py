@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from recloom.embedding import SparseOptimizer
-from recloom.embedding.internals import table_modules
+from recloom.embedding.internals import state_kinds, table_modules, table_state
 from recloom.embedding.operator.base import TableModule
 from recloom.embedding.store.region import Region
 from recloom.train.gradients import Optimizers
@@ -17,7 +17,7 @@ _RANKS_OWN = ("hooks", "batches", "train_metrics")
 
 
 def whole_weights(model: nn.Module) -> Tree:
-    """The `state_dict`, in which a shard is replaced by a meta tensor of its whole table."""
+    """Return the `state_dict`, in which a shard is replaced by a meta tensor of its whole table."""
     weights = dict(model.state_dict())
     for key, module in table_modules(model).items():
         if module.is_shard:
@@ -26,7 +26,7 @@ def whole_weights(model: nn.Module) -> Tree:
 
 
 def saved_weights(saved: Tree) -> Tree:
-    """Likewise, of a checkpoint."""
+    """Return a checkpoint's weights, in the form that `whole_weights` gives a model's."""
     tables = saved.get("tables", {}).items()
     stand_ins = {key: _stand_in(shape, getattr(torch, dtype)) for key, (shape, dtype) in tables}
     return dict(saved["model"]) | stand_ins
@@ -45,7 +45,7 @@ def region_from_lists(lists: Sequence[Sequence[int]]) -> Region:
 
 
 def split(snapshot: Tree, model: nn.Module, optimizers: Optimizers) -> tuple[Tree, Tree]:
-    """What is the same on all ranks, and this rank's part."""
+    """Divide a snapshot into what is the same on all ranks, and this rank's part."""
     tables = table_modules(model)
     held = {key: m.region for key, m in tables.items() if m.weight.numel() and not m.is_copy}
     common, part = _split(snapshot, tables, held, optimizers)
@@ -81,7 +81,7 @@ def _split(
 def _trained(
     tables: Mapping[str, TableModule], optimizers: Optimizers
 ) -> Iterator[tuple[int, int, str]]:
-    """For each table of each sparse optimizer: its number, the table's index in it, and its key."""
+    """Yield each sparse optimizer's number with the index and the key of each of its tables."""
     keys = {id(module.weight): key for key, module in tables.items()}
     for number, optimizer in enumerate(optimizers):
         if isinstance(optimizer, SparseOptimizer):
@@ -90,7 +90,7 @@ def _trained(
 
 
 def join(saved: Tree, model: nn.Module, optimizers: Optimizers, rank: int) -> Tree:
-    """A snapshot as this rank would have taken it.
+    """Return the snapshot as this rank would have taken it.
 
     The tables and their state are filled in place, and stand in the result for themselves, so that
     nothing is held twice.
@@ -114,10 +114,9 @@ def join(saved: Tree, model: nn.Module, optimizers: Optimizers, rank: int) -> Tr
         assert isinstance(optimizer, SparseOptimizer)
         for shard in shards[key] if module.weight.numel() else ():
             if state := shard["states"].get(number):
-                own = joined["optimizers"][number]["state"][index] = optimizer._checked_state(
-                    module
-                )
+                own = table_state(optimizer, module)
+                joined["optimizers"][number]["state"][index] = own
                 own["step"] = state["step"]
-                for kind in optimizer._states:
+                for kind in state_kinds(type(optimizer)):
                     module.region.fill(own[kind.name], shard["region"], state[kind.name])
     return joined

@@ -15,7 +15,7 @@ from recloom.embedding.internals import table_modules
 from recloom.embedding.operator.base import TableModule
 from recloom.embedding.store.region import Region
 from recloom.sharding import ShardedModel
-from recloom.sharding.operator import ShardedEmbedding
+from recloom.sharding.internals import group_of
 from recloom.train.storage import shards
 
 _BLOCK_BYTES = 1 << 22
@@ -28,49 +28,44 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     at a time. The model can load the file in one process, or sharded in any way.
     """
     module = model.module if isinstance(model, ShardedModel) else model
-    process_groups = (
-        each._routes.group for each in module.modules() if isinstance(each, ShardedEmbedding)
-    )
-    process_group = (
-        model._process_group
-        if isinstance(model, ShardedModel)
-        else next(process_groups, ProcessGroup())
-    )
+    write_weights(module, Path(path), group_of(model))
+
+
+def write_weights(module: nn.Module, path: Path, group: ProcessGroup) -> None:
+    """Do the work of `save_weights`, for a model whose tables lie on the ranks of `group`."""
     weights, tables = shards.whole_weights(module), table_modules(module)
 
     def pieces(key: str) -> Iterator[torch.Tensor]:
         if key in tables and tables[key].is_shard:
-            yield from _gathered(tables[key], process_group)
+            yield from _gathered(tables[key], group)
         else:
             yield weights[key]
 
     def write() -> None:
         stream = (piece for key in tensor_file.in_order(weights) for piece in pieces(key))
         try:
-            if not process_group.rank:
-                tensor_file.write(Path(path), weights, {"format": "pt"}, stream)
+            if not group.rank:
+                tensor_file.write(path, weights, {"format": "pt"}, stream)
         finally:
             deque(stream, maxlen=0)  # the ranks stay in step, also if the disk is full
 
-    process_group.together(write)
+    group.together(write)
 
 
-def _gathered(module: TableModule, process_group: ProcessGroup) -> Iterator[torch.Tensor]:
-    """On rank 0, the whole table in blocks of rows."""
+def _gathered(module: TableModule, group: ProcessGroup) -> Iterator[torch.Tensor]:
+    """Yield the whole table in blocks of rows on rank 0, and nothing on the others."""
     weight, whole = module.weight.detach(), Region.whole(module.whole)
     own = module.region._replace(rows=range(0)) if module.is_copy else module.region
-    described = process_group.gather(json.dumps(shards.region_as_lists(own)).encode())
+    described = group.gather(json.dumps(shards.region_as_lists(own)).encode())
     regions = [shards.region_from_lists(json.loads(each)) for each in described]
     height = max(1, _BLOCK_BYTES // (module.whole.dim * weight.itemsize))
     for start in whole.rows[::height]:
         block = whole._replace(rows=whole.rows[start : start + height])
         sent = own.view(weight, own.overlap(block)).flatten().contiguous()
         parts = [block.overlap(region) for region in regions]
-        sizes = [0 if process_group.rank else len(part.rows) * len(part.columns) for part in parts]
-        received = process_group.exchange(
-            sent, [len(sent)] + [0] * (process_group.size - 1), sizes
-        )()
-        if not process_group.rank:
+        sizes = [0 if group.rank else len(part.rows) * len(part.columns) for part in parts]
+        received = group.exchange(sent, [len(sent)] + [0] * (group.size - 1), sizes)()
+        if not group.rank:
             values = weight.new_empty(block.shape)
             for part, piece in zip(parts, received.split(sizes), strict=True):
                 block.view(values, part).copy_(piece.view(part.shape))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from recloom import embedding
-from recloom.embedding import SparseOptimizer, Table
+from recloom.embedding import SparseOptimizer, Table, internals
 from recloom.errors import UserError, is_whole_number, suggest
 from recloom.workload import generation, memory
 from recloom.workload.workload import Workload
@@ -41,7 +41,7 @@ class Model:
         return tuple(replace(table, dtype=dtype) for table in workload.tables)
 
     def state_bytes(self, rows: int, dim: int) -> int:
-        states = OPTIMIZERS[self.optimizer]._states if self.optimizer else ()
+        states = internals.state_kinds(OPTIMIZERS[self.optimizer]) if self.optimizer else ()
         return sum(4 * rows * (1 if state.rowwise else dim) for state in states)
 
     def memory_bytes(self, workload: Workload) -> tuple[int, int]:
