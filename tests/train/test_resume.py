@@ -359,3 +359,48 @@ def test_saving_and_loading_make_no_copy_of_a_table(tmp_path):
     assert folder.checkpoints_in(tmp_path)[-1].stat().st_size > 256e6
     shutil.rmtree(tmp_path)
     assert int(result.stdout) < 50e6  # the table and its state are 128 MB each
+
+
+def saved_steps(path):
+    return [int(each.stem.removeprefix("step-")) for each in folder.checkpoints_in(path)]
+
+
+def test_the_save_comes_at_checkpoints_place_among_the_hooks(tmp_path):
+    seen = []
+
+    def watcher(name, order):
+        hook = on(step=lambda run: seen.append((name, saved_steps(tmp_path))))
+        hook.order = order
+        return hook
+
+    hooks = [watcher("late", 200), watcher("before", 100), Checkpoint(tmp_path, every=1)]
+    fit([*hooks, watcher("after", 100)], valid=None, steps=1)
+    assert seen == [("before", []), ("after", [1]), ("late", [1])]
+
+
+def test_a_subclass_of_checkpoint_saves_inside_its_call_of_super(tmp_path):
+    seen = []
+
+    class OddSteps(Checkpoint):
+        def on_step(self, run):
+            before = saved_steps(tmp_path)
+            if run.step % 2:
+                super().on_step(run)
+            seen.append((before, saved_steps(tmp_path)))
+
+        def on_phase_end(self, run):
+            pass
+
+    fit([OddSteps(tmp_path, every=1)], valid=None)
+    assert seen == [([], [1]), ([1], [1]), ([1], [1, 3]), ([1, 3], [1, 3])]
+    assert fit([OddSteps(tmp_path)], valid=None, resume=True).resumed
+
+
+def test_a_subclass_of_checkpoint_answers_a_signal(tmp_path):
+    class Mine(Checkpoint):
+        pass
+
+    with pytest.raises(Interrupted) as error:
+        fit([on(step=lambda run: signal.raise_signal(signal.SIGTERM)), Mine(tmp_path)])
+    assert error.value.saved
+    assert saved_steps(tmp_path) == [1]

@@ -2,9 +2,8 @@
 
 from recloom.train import schedules
 from recloom.train.hook import Hook
-from recloom.train.hooks.best_weights import BestWeights
+from recloom.train.hooks.best import BestWeights, EarlyStopping
 from recloom.train.hooks.checkpoint import Checkpoint
-from recloom.train.hooks.early_stopping import EarlyStopping
 from recloom.train.hooks.history import History
 from recloom.train.hooks.log_lines import LogLines
 from recloom.train.hooks.model_summary import ModelSummary

@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-if TYPE_CHECKING:
-    from recloom.train.run import Run
+from recloom.train.run import Run
 
 
 class Hook:
-    """Override what you need.
+    """A hook extends the loop. Override the methods that you need.
 
     Attributes:
         state: What must survive a resume, as a dataclass or a `SimpleNamespace` of numbers, text,
@@ -22,32 +21,29 @@ class Hook:
     order: ClassVar[int] = 0
     every_rank: ClassVar[bool] = True
 
-    def on_start(self, run: "Run") -> None:
-        """Before anything is trained; on a resume, after all state has been restored."""
+    def on_start(self, run: Run) -> None:
+        """This is called before any training. On a resume, all state has been restored."""
 
-    def on_phase_start(self, run: "Run") -> None:
-        """Before a stretch of training, or a validation. A resume does not repeat it."""
+    def on_phase_start(self, run: Run) -> None:
+        """A stretch of training, or a validation, begins. A resume does not repeat this."""
 
-    def on_backward(self, run: "Run") -> None:
-        """When a step's gradients are complete, before clipping and the optimizers."""
+    def on_backward(self, run: Run) -> None:
+        """A step's gradients are complete. Clipping and the optimizers come next."""
 
-    def on_step(self, run: "Run") -> None:
-        """After each batch of either phase; in training, after the optimizers."""
+    def on_step(self, run: Run) -> None:
+        """A batch of either phase is done. In training, the optimizers have had their turn."""
 
-    def on_phase_end(self, run: "Run") -> None:
-        """When `run.metrics` holds the phase's results."""
+    def on_phase_end(self, run: Run) -> None:
+        """A phase has ended, and `run.metrics` holds its results."""
 
-    def on_end(self, run: "Run") -> None:
-        """After the last epoch or a stop."""
+    def on_end(self, run: Run) -> None:
+        """The last epoch is done, or a hook has stopped the run."""
 
-    def on_exception(self, run: "Run") -> None:
-        """On any error or interrupt, `run.exception`, which then goes on."""
-
-    def _settle(self) -> None:
-        """Wait for the device, and raise any error that this hook has put off."""
+    def on_exception(self, run: Run) -> None:
+        """An error or an interrupt, `run.exception`, has ended the run. It is raised afterwards."""
 
     def state_dict(self) -> dict[str, Any]:
-        """The fields of `state`. Override this and `load_state_dict` to save something else."""
+        """Return the fields of `state`. To save other things, override this and its inverse."""
         if dataclasses.is_dataclass(self.state):
             return {f.name: getattr(self.state, f.name) for f in dataclasses.fields(self.state)}
         if isinstance(self.state, dict):

@@ -2,15 +2,18 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from recloom.profiler import annotate
 from recloom.train import gradients, random_state, ranks, snapshot
+from recloom.train.checkpointer import Checkpointer
 from recloom.train.feed import Feed, Fetched
-from recloom.train.hooks.checkpoint import Checkpoint
+from recloom.train.hook import Hook
+from recloom.train.hooks.checkpoint import Checkpoint, connect, is_extended, policy_of
+from recloom.train.hooks.non_finite_guard import raise_deferred_errors
 from recloom.train.run import Run
 from recloom.train.setup import Metrics, Setup
 from recloom.train.state import LastBatch, LoopState, Mean, StepResult
@@ -19,26 +22,30 @@ _OWN_RATE = "unscheduled_lr"  # in a parameter group, so that checkpoints hold i
 
 
 class Loop:
-    """One call of `fit`.
+    """Each call of `fit` makes one of these.
 
     What comes next is always decided from the `Position`, and that is up to date before hooks are
-    called. So a checkpoint that the last hook takes leads straight to the next event.
+    called. So a checkpoint that is taken among them leads straight to the next event.
+
+    Args:
+        hooks: They are sorted by their `order`.
+        checkpoint: The one of them that asks for checkpoints, if any does.
     """
 
     def __init__(
         self,
         setup: Setup,
+        hooks: Sequence[Hook],
+        checkpoint: Checkpoint | None,
         train: Iterable[Any],
         valid: Iterable[Any] | None,
         epochs: int | None,
         steps: int | None,
     ) -> None:
-        self.setup, self.state = setup, LoopState()
-        process_group = setup.process_group
-        self.train = Feed(
-            train, process_group, setup.send_ahead if process_group.size > 1 else None
-        )
-        self.valid = None if valid is None else Feed(valid, process_group)
+        self.setup, self.hooks, self.state = setup, hooks, LoopState()
+        group = setup.process_group
+        self.train = Feed(train, group, setup.send_ahead if group.size > 1 else None)
+        self.valid = None if valid is None else Feed(valid, group)
         # Layers that the user has frozen, such as a pretrained batch norm, stay in eval mode.
         self._frozen = [
             module
@@ -47,12 +54,32 @@ class Loop:
             and {weight.requires_grad for weight in module.parameters(recurse=False)} == {False}
         ]
         self.run = Run(setup, self.state, self.train, self.valid, epochs, steps)
+        self.checkpointer = Checkpointer(setup, hooks, self.state, self.train, self.run)
+        self._checkpoint, self._max_steps = checkpoint, steps
+        # The loop calls the checkpointer at this hook's place. A subclass may add to those calls or
+        # leave some out, so it is called like any hook, and makes them through `super()`.
+        self._saving_place = None if checkpoint is None or is_extended(checkpoint) else checkpoint
 
-    def go(self) -> None:
+    def go(self, *, resume: bool) -> None:
+        self.state.may_resume = resume
+        try:
+            if self._checkpoint is not None:
+                connect(self._checkpoint, self.checkpointer)
+                self.checkpointer.open(policy_of(self._checkpoint), self._max_steps)
+            self._run_phases()
+        except BaseException as error:
+            self._report_failure(error)
+            if (request := self.checkpointer.interruption) is not None and request is not error:
+                raise request from error
+            raise
+        finally:
+            self._close()
+
+    def _run_phases(self) -> None:
         run = self.run
-        self._call("on_start")
-        if self.setup.saves:
-            snapshot.hook_states(self.setup)  # what cannot be saved should fail now, not later
+        self._call("on_start", self.checkpointer.trap_signals)
+        if self._checkpoint is not None:
+            snapshot.hook_states(self.hooks)  # what cannot be saved should fail now, not later
         while True:
             if self.state.position.training:
                 self._train([])
@@ -62,9 +89,20 @@ class Loop:
                 break
             else:
                 self._start_training()
-        self._call("on_end")
+        self._call("on_end", self.checkpointer.finish)
 
-    def close(self) -> None:
+    def _report_failure(self, error: BaseException) -> None:
+        self.state.exception = error
+        for hook in self.hooks:
+            try:
+                self._call_each([hook], "on_exception", self.checkpointer.save_if_interrupted)
+            except BaseException as failure:  # the other hooks must still get to clean up
+                cause = str(failure) or type(failure).__name__
+                error.add_note(f"{type(hook).__name__}.on_exception also failed: {cause}")
+
+    def _close(self) -> None:
+        if self._checkpoint is not None:
+            connect(self._checkpoint, None)
         for feed in (self.train, self.valid):
             if feed is not None:
                 feed.close()
@@ -73,27 +111,34 @@ class Loop:
                 if _OWN_RATE in group:
                     group["lr"] = group.pop(_OWN_RATE)
 
-    def _call(self, event: str) -> None:
-        hooks = self.setup.hooks
+    def _call(self, event: str, checkpointing: Callable[[], None] | None = None) -> None:
+        """Tell the hooks of an event, and call `checkpointing` at `Checkpoint`'s place."""
+        hooks = self.hooks
         if self.setup.process_group.size > 1 and event != "on_backward":
             # The ranks must agree on a stop or a signal before one of them saves.
             early = [hook for hook in hooks if hook.order < Checkpoint.order]
-            for hook in early:
-                getattr(hook, event)(self.run)
+            self._call_each(early, event, checkpointing)
+            ranks.agree(self.state, self.checkpointer.received, self.setup.process_group)
             hooks = hooks[len(early) :]
-            traps = (hook._trap.received for hook in hooks if isinstance(hook, Checkpoint))
-            ranks.agree(self.state, next(traps, None), self.setup.process_group)
+        self._call_each(hooks, event, checkpointing)
+
+    def _call_each(
+        self, hooks: Sequence[Hook], event: str, checkpointing: Callable[[], None] | None
+    ) -> None:
         for hook in hooks:
-            getattr(hook, event)(self.run)
+            if hook is not self._saving_place:
+                getattr(hook, event)(self.run)
+            elif checkpointing is not None:
+                checkpointing()
 
     def _start_training(self) -> None:
         setup, position = self.setup, self.state.position
-        new_epoch, group = position.epoch_done, []
+        new_epoch, batches = position.epoch_done, []
         if new_epoch:
             position.epoch, position.batches, position.epoch_done = position.epoch + 1, 0, False
             if setup.train_metrics is not None:
                 setup.train_metrics.reset()
-        elif not (group := self.train.take(setup.accumulate)):
+        elif not (batches := self.train.take(setup.accumulate)):
             position.epoch_done = True  # the validation came after the epoch's last batch
             return
         self.state.phase, self.state.train_loss, position.training = "train", Mean(), True
@@ -103,23 +148,23 @@ class Loop:
         self._call("on_phase_start")
         if new_epoch:
             self.train.start(position.epoch)
-        self._train(group)
+        self._train(batches)
 
-    def _train(self, group: list[Fetched]) -> None:
+    def _train(self, batches: list[Fetched]) -> None:
         run, position = self.run, self.state.position
-        while group or not (run.stopping or run.validation_due):
-            if not (group := group or self.train.take(self.setup.accumulate)):
+        while batches or not (run.stopping or run.validation_due):
+            if not (batches := batches or self.train.take(self.setup.accumulate)):
                 _require_batches(position.batches, "train", position.epoch)
                 position.epoch_done = True
                 break
-            self._step(group)
-            group = []
-        self.setup.settle()
+            self._step(batches)
+            batches = []
+        raise_deferred_errors(self.setup.model, self.hooks)
         position.training = False
         position.metrics = self._results(self.state.train_loss, self.setup.train_metrics)
-        self._call("on_phase_end")
+        self._call("on_phase_end", self.checkpointer.save_after_phase)
 
-    def _step(self, group: list[Fetched]) -> None:
+    def _step(self, batches: list[Fetched]) -> None:
         setup, state, position = self.setup, self.state, self.state.position
         self._set_rates()
         for optimizer in setup.optimizers:
@@ -127,24 +172,24 @@ class Loop:
         # Each batch counts by its rows. Their total is known only at the end, so until then every
         # batch is taken to be like the first.
         expected = rows = 0
-        for number, fetched in enumerate(group, 1):
+        for number, fetched in enumerate(batches, 1):
             with torch.enable_grad():
                 result, loss = ranks.pooled(setup.forward(fetched[0]), setup.process_group)
-                if len(group) == 1:
+                if len(batches) == 1:
                     _backward(loss)
                 elif result.rows:
-                    expected, rows = expected or result.rows * len(group), rows + result.rows
+                    expected, rows = expected or result.rows * len(batches), rows + result.rows
                     _backward(loss * (result.rows / expected))
             self._record(result, fetched, state.train_loss, setup.train_metrics)
             position.batches += 1
-            state.accumulating = number < len(group)
+            state.accumulating = number < len(batches)
             if not state.accumulating:
                 if rows != expected:
                     gradients.scale(setup.optimizers, expected / rows)
                 self._call("on_backward")
                 self._update()
                 position.step += 1
-            self._call("on_step")
+            self._call("on_step", self.checkpointer.save_after_step)
 
     @annotate("recloom.optimizer")
     def _update(self) -> None:
@@ -165,7 +210,8 @@ class Loop:
     @annotate("recloom.validation")
     def _validate(self, valid: Feed) -> None:
         setup, state, loss = self.setup, self.state, Mean()
-        state.hooks_before_validation = snapshot.hook_states(setup) if setup.saves else None
+        if self._checkpoint is not None:
+            state.hooks_before_validation = snapshot.hook_states(self.hooks)
         state.phase, state.valid_batches = "valid", 0
         setup.outer.eval()
         if setup.metrics is not None:
@@ -177,12 +223,12 @@ class Loop:
                 result, _ = ranks.pooled(self.run.forward(fetched[0]), setup.process_group)
                 self._record(result, fetched, loss, setup.metrics)
                 state.valid_batches += 1
-                self._call("on_step")
-        setup.settle()
+                self._call("on_step", self.checkpointer.save_after_step)
+        raise_deferred_errors(setup.model, self.hooks)
         _require_batches(state.valid_batches, "valid", state.position.epoch)
         state.position.metrics = self._results(loss, setup.metrics)
         state.position.validated_step, state.hooks_before_validation = state.position.step, None
-        self._call("on_phase_end")
+        self._call("on_phase_end", self.checkpointer.save_after_phase)
 
     def _results(self, loss: Mean, metrics: Metrics | None) -> dict[str, float]:
         computed = {} if metrics is None else metrics.compute()

@@ -10,7 +10,6 @@ from torch import nn
 
 from recloom._distributed.group import ProcessGroup
 from recloom._io.files import remove_partials
-from recloom.train import snapshot
 from recloom.train.feed import Feed
 from recloom.train.setup import Setup
 from recloom.train.state import LastBatch, LoopState, Phase, StepResult
@@ -178,6 +177,3 @@ class Run:
             raise FileExistsError(f"{path} already exists. Choose another path, or remove it.")
         path.parent.mkdir(parents=True, exist_ok=True)
         remove_partials(path.parent, path.name)
-
-    def _snapshot(self) -> dict[str, Any]:
-        return snapshot.take(self._setup, self._state, self._train)

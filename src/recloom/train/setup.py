@@ -9,11 +9,9 @@ import torch
 from torch import nn
 
 from recloom._distributed.group import ProcessGroup
-from recloom.embedding.operator.base import Operator
 from recloom.profiler import annotate
 from recloom.sharding import ShardedModel
 from recloom.sharding.internals import call_count
-from recloom.train.hook import Hook
 from recloom.train.schedules import Schedule
 from recloom.train.state import StepResult
 from recloom.train.transfer import Transfer
@@ -33,14 +31,13 @@ class Metrics(Protocol):
 
 @dataclass(frozen=True)
 class Setup:
-    """`Trainer`'s arguments, checked."""
+    """This holds `Trainer`'s checked arguments, except the hooks, which see it through `Run`."""
 
     outer: nn.Module  # what the step function gets
     model: nn.Module  # the same or, if that is a ShardedModel, the module in it
     process_group: ProcessGroup
     step: StepFunction
     optimizers: Sequence[torch.optim.Optimizer]
-    hooks: Sequence[Hook]
     metrics: Metrics | None
     train_metrics: Metrics | None
     schedules: Sequence[Schedule | None]  # one for each optimizer
@@ -48,19 +45,10 @@ class Setup:
     clip_norm: float | None
     autocast: torch.dtype | None
     validate_every: int | None
-    saves: bool  # checkpoints
     transfer: Transfer | None
 
-    def settle(self) -> None:
-        """Raise what a GPU has found since the last time, before results are shown or saved."""
-        for module in self.model.modules():
-            if isinstance(module, Operator):
-                module.synchronize()
-        for hook in self.hooks:
-            hook._settle()
-
     def send_ahead(self, batch: Any) -> Any:
-        """For a sharded model: move a coming batch, and start the exchange of its ids."""
+        """Move a coming batch of a sharded model, and start the exchange of its ids."""
         assert isinstance(self.outer, ShardedModel)
         batch = batch if self.transfer is None else self.transfer(batch)
         self.outer.prefetch(batch)

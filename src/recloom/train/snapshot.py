@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,28 +13,30 @@ from recloom.embedding import SparseOptimizer
 from recloom.errors import UserError
 from recloom.train.feed import Feed
 from recloom.train.hook import Hook
+from recloom.train.hooks.non_finite_guard import raise_deferred_errors
 from recloom.train.setup import Setup
 from recloom.train.state import LoopState, Mean, Position
 from recloom.train.storage import shards
 from recloom.train.storage.tree import copied
 
 
-def _named_hooks(setup: Setup) -> Iterator[tuple[str, Hook]]:
+def _named_hooks(hooks: Sequence[Hook]) -> Iterator[tuple[str, Hook]]:
+    """These names are part of the format: a class's name, and a number if it is used again."""
     seen: Counter[str] = Counter()
-    for hook in setup.hooks:
+    for hook in hooks:
         name = type(hook).__name__
         seen[name] += 1
         yield name if seen[name] == 1 else f"{name} {seen[name]}", hook
 
 
-def hook_states(setup: Setup) -> dict[str, Any]:
-    """Later changes to the hooks do not reach this, except inside large tensors."""
-    states = {name: hook.state_dict() for name, hook in _named_hooks(setup)}
+def hook_states(hooks: Sequence[Hook]) -> dict[str, Any]:
+    """Copy the hooks' states. Large tensors are shared, so later changes to them do show."""
+    states = {name: hook.state_dict() for name, hook in _named_hooks(hooks)}
     return dict(copied(states, large=False))
 
 
 def _description(setup: Setup, feed: Feed) -> dict[str, Any]:
-    """What a resumed run must share with the saved one."""
+    """Describe what a resumed run must share with the saved one."""
     return {
         "the optimizers": [type(optimizer).__name__ for optimizer in setup.optimizers],
         "the number of batches in an epoch": feed.count,
@@ -44,9 +46,9 @@ def _description(setup: Setup, feed: Feed) -> dict[str, Any]:
     }
 
 
-def take(setup: Setup, state: LoopState, feed: Feed) -> dict[str, Any]:
-    """Its large tensors are the live ones."""
-    setup.settle()
+def take(setup: Setup, hooks: Sequence[Hook], state: LoopState, feed: Feed) -> dict[str, Any]:
+    """The snapshot's large tensors are the live ones, so it must be written at once."""
+    raise_deferred_errors(setup.model, hooks)
     modules = setup.model.named_modules()
     return {
         "description": _description(setup, feed),
@@ -56,12 +58,14 @@ def take(setup: Setup, state: LoopState, feed: Feed) -> dict[str, Any]:
         "in_eval_mode": [name for name, module in modules if not module.training],
         "optimizers": [optimizer.state_dict() for optimizer in setup.optimizers],
         "train_metrics": None if setup.train_metrics is None else setup.train_metrics.state_dict(),
-        "hooks": state.hooks_before_validation or hook_states(setup),
+        "hooks": state.hooks_before_validation or hook_states(hooks),
         "batches": feed.state_dict(),  # with the random state, which decides them
     }
 
 
-def restore(setup: Setup, state: LoopState, feed: Feed, saved: dict[str, Any]) -> None:
+def restore(
+    setup: Setup, hooks: Sequence[Hook], state: LoopState, feed: Feed, saved: dict[str, Any]
+) -> None:
     """The tensors of `saved` are mapped from a file, so all that is kept is copied from them."""
     _check(_description(setup, feed), saved["description"])
     _check(_shapes(shards.whole_weights(setup.model)), _shapes(shards.saved_weights(saved)))
@@ -86,7 +90,7 @@ def restore(setup: Setup, state: LoopState, feed: Feed, saved: dict[str, Any]) -
                 "steps from here on.",
                 stacklevel=1,
             )
-    for name, hook in _named_hooks(setup):
+    for name, hook in _named_hooks(hooks):
         defaults = hook.state_dict()
         if name in saved["hooks"]:
             hook.load_state_dict(defaults | copied(saved["hooks"][name]))

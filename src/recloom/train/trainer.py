@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 from recloom._distributed.group import ProcessGroup
-from recloom.errors import UserError, positive_number, whole_number
+from recloom.errors import positive_number, whole_number
 from recloom.sharding import ShardedModel
 from recloom.sharding.internals import group_of
 from recloom.sharding.operator import ShardedEmbedding
-from recloom.train import snapshot
 from recloom.train.hook import Hook
 from recloom.train.hooks.checkpoint import Checkpoint
 from recloom.train.hooks.log_lines import LogLines
@@ -25,7 +24,7 @@ from recloom.train.transfer import Transfer
 
 
 class Trainer:
-    """Trains a module. All else, from the progress bar to checkpoints, is a hook.
+    """Trains a module. Hooks ask for all else, from the progress bar to checkpoints.
 
         def step(model, batch):
             x, y = batch
@@ -69,8 +68,8 @@ class Trainer:
         for hook in hooks:
             if not isinstance(hook, Hook):
                 raise TypeError(f"Each hook must be an instance of a Hook subclass, got {hook!r}.")
-        self._checkpoints = [hook for hook in hooks if isinstance(hook, Checkpoint)]
-        if len(self._checkpoints) > 1:
+        checkpoints = [hook for hook in hooks if isinstance(hook, Checkpoint)]
+        if len(checkpoints) > 1:
             raise ValueError("Pass one Checkpoint hook, so that it is clear what a resume loads.")
         schedules = list(schedule) if isinstance(schedule, Sequence) else [schedule] * len(every)
         if len(schedules) != len(every) or not all(s is None or callable(s) for s in schedules):
@@ -92,13 +91,14 @@ class Trainer:
                 "The model's tables are sharded. Pass what shard() has returned, as it is. To "
                 "compile it, call model.module.compile()."
             )
+        self._hooks = sorted(hooks, key=lambda hook: hook.order)
+        self._checkpoint = checkpoints[0] if checkpoints else None
         self._setup = Setup(
             model,
             module,
             group,
             step,
             every,
-            sorted(hooks, key=lambda hook: hook.order),
             metrics,
             train_metrics,
             schedules,
@@ -106,7 +106,6 @@ class Trainer:
             None if clip_norm is None else positive_number("clip_norm", clip_norm),
             autocast,
             None if validate_every is None else whole_number("validate_every", validate_every),
-            saves=bool(self._checkpoints),
             transfer=None if device is None else Transfer(torch.device(device)),
         )
 
@@ -130,44 +129,12 @@ class Trainer:
         """
         steps = None if steps is None else whole_number("steps", steps)
         epochs = (None if steps else 1) if epochs is None else whole_number("epochs", epochs)
-        loop = Loop(self._setup, train, valid, epochs, steps)
-        if resume and not self._checkpoints:
+        loop = Loop(self._setup, self._hooks, self._checkpoint, train, valid, epochs, steps)
+        if resume and self._checkpoint is None:
             raise ValueError("There is nothing to resume from. Add the hook Checkpoint(folder).")
         if any(self._setup.schedules) and loop.train.count is None and steps is None:
             raise ValueError("A schedule needs an end, and the batches have no len(). Pass steps.")
         if self._setup.validate_every and valid is None:
             raise ValueError("validate_every needs validation batches: fit(train, valid).")
-        loop.state.may_resume = resume
-        try:
-            for checkpoint in self._checkpoints:
-                _resume(loop, checkpoint._open(resume, self._setup.process_group), epochs, steps)
-            loop.go()
-        except BaseException as error:
-            loop.state.exception = error
-            for hook in self._setup.hooks:
-                try:
-                    hook.on_exception(loop.run)
-                except BaseException as failure:  # the other hooks must still get to clean up
-                    cause = str(failure) or type(failure).__name__
-                    error.add_note(f"{type(hook).__name__}.on_exception also failed: {cause}")
-            for checkpoint in self._checkpoints:
-                if (request := checkpoint._interruption) is not None and request is not error:
-                    raise request from error
-            raise
-        finally:
-            loop.close()
+        loop.go(resume=resume)
         return loop.run
-
-
-def _resume(
-    loop: Loop, saved: dict[str, Any] | None, epochs: int | None, steps: int | None
-) -> None:
-    if saved is None:
-        return
-    for name, limit in (("epoch", epochs), ("step", steps)):
-        if limit is not None and (reached := saved["position"][name]) > limit:
-            raise UserError(
-                f"Cannot resume with {name}s={limit}: the run has reached {name} {reached}. Ask "
-                "for at least that many."
-            )
-    snapshot.restore(loop.setup, loop.state, loop.train, saved)

@@ -1,1 +1,1 @@
-"""The built-in hooks, one to a file."""
+"""The built-in hooks. Only those that change together share a file."""

@@ -1,12 +1,20 @@
-"""The base of the hooks that follow one validation metric."""
+"""Following the best validation so far, to stop after it or to keep its weights."""
 
 import math
+import os
+import warnings
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from recloom.errors import suggest
+import torch
+
+from recloom._torch import tensor_file
+from recloom.errors import suggest, whole_number
+from recloom.profiler import annotate
 from recloom.train.hook import Hook
 from recloom.train.run import Run
+from recloom.train.storage.weights import write_weights
 
 Mode = Literal["min", "max"]
 
@@ -22,7 +30,7 @@ class Best:
 
 
 class TracksBest(Hook):
-    """NaN is never the best."""
+    """The base of the hooks that follow one validation metric. NaN is never the best."""
 
     state: Best
 
@@ -54,4 +62,66 @@ class TracksBest(Hook):
             self.state.validations_since += 1
 
     def _on_best(self, run: Run) -> None:
-        """When a validation improves on all before it."""
+        """This is called when a validation improves on all before it."""
+
+
+class EarlyStopping(TracksBest):
+    """Stops after `patience` validations in a row that do not improve on the best `metric`."""
+
+    def __init__(self, metric: str = "loss", *, mode: Mode = "min", patience: int = 2) -> None:
+        super().__init__(metric, mode)
+        self._patience = whole_number("patience", patience)
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        self._decide(run)
+
+    def on_phase_end(self, run: Run) -> None:
+        super().on_phase_end(run)
+        self._decide(run)
+
+    def _decide(self, run: Run) -> None:
+        if self.state.validations_since >= self._patience:
+            run.stop(resumable=True)  # a resume decides again, perhaps with more patience
+
+
+class BestWeights(TracksBest):
+    """Saves the model's weights as safetensors whenever validation gives the best `metric` yet.
+
+    The file is replaced in one move, so it always holds a whole model. `state` has the `epoch`,
+    `step` and `metrics` of that model.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], metric: str = "loss", *, mode: Mode = "min"
+    ) -> None:
+        super().__init__(metric, mode)
+        self._path = Path(path)
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        run.claim(self._path)
+        for name, value in run.model.state_dict().items():
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(
+                    f"BestWeights saves only tensors, and the model's {name!r} is not one. Have "
+                    "get_extra_state return a tensor."
+                )
+        if self.state.epoch and not run.process_group.on_first(self._is_whole):
+            self.state = Best()
+
+    def _is_whole(self) -> bool:
+        try:
+            tensor_file.read(self._path)
+        except (FileNotFoundError, tensor_file.DamagedFileError):
+            warnings.warn(
+                f"{self._path}, the best weights so far, is missing or damaged. The weights of "
+                "the next validation will take its place.",
+                stacklevel=1,
+            )
+            return False
+        return True
+
+    @annotate("recloom.checkpoint_best")
+    def _on_best(self, run: Run) -> None:
+        write_weights(run.model, self._path, run.process_group)

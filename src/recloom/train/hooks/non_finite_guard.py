@@ -1,10 +1,13 @@
 """Stopping before NaN or infinity reaches a weight."""
 
 import math
+from collections.abc import Iterable
 
 import torch
+from torch import nn
 
 from recloom.embedding import internals
+from recloom.embedding.operator.base import Operator
 from recloom.profiler import annotate
 from recloom.train import gradients
 from recloom.train.device_watch import DeviceWatch
@@ -68,9 +71,22 @@ class NonFiniteGuard(Hook):
             for operator in gradients.operators(run.optimizers):
                 operator.synchronize()
 
-    def _settle(self, wait: bool = True) -> None:
+    def _settle(self, *, wait: bool) -> None:
         if self._watch is not None and (place := self._watch.first_bad(wait=wait)):
             raise _error("The loss or a gradient is not finite", place)
+
+
+def raise_deferred_errors(model: nn.Module, hooks: Iterable[Hook]) -> None:
+    """Wait for a GPU and raise what it has found, as must be done before showing or saving results.
+
+    Operators put off their errors of bad input, and guards theirs of values that are not finite.
+    """
+    for module in model.modules():
+        if isinstance(module, Operator):
+            module.synchronize()
+    for hook in hooks:
+        if isinstance(hook, NonFiniteGuard):
+            hook._settle(wait=True)
 
 
 def _culprit(run: Run) -> str:
