@@ -2,6 +2,9 @@
 
 Addresses are plain 64-bit integers. Integers are unsigned. A scalar that meets a vector is
 broadcast, and a Python number takes the type of the other operand.
+
+Float32 is for speed, so a multiply and an add may be fused. Float64 is for results that must match
+PyTorch's, so each of its operations is rounded as it is written.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,8 +14,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_FLOATS = (F32, F64)  # that arithmetic is done in
 _POINTER = ir.PointerType()
 _CACHE_LINE = 64
 
@@ -29,9 +33,10 @@ def _arithmetic(integer: str, floating: str = "", swap: bool = False) -> Callabl
             return NotImplemented
         left, right = self.unify(other)[:: -1 if swap else 1]
         builder = self.function.builder
-        if self.element == F32:
+        if self.element in _FLOATS:
             # `contract` allows fused multiply-add; nothing may be reordered.
-            return self.wrap(getattr(builder, floating)(left, right, flags=["contract"]))
+            flags = ["contract"] if self.element == F32 else []
+            return self.wrap(getattr(builder, floating)(left, right, flags=flags))
         return self.wrap(getattr(builder, integer)(left, right))
 
     return method
@@ -55,6 +60,9 @@ class Value:
 
     def __neg__(self) -> "Value":
         return self * -1
+
+    def __invert__(self) -> "Value":
+        return self.wrap(self.function.builder.not_(self.raw))
 
     def __gt__(self, other: "Value | float") -> "Value":
         return self.compare(">", other)
@@ -81,9 +89,14 @@ class Value:
         first = builder.insert_element(empty, self.raw, I32(0))
         return self.wrap(builder.shuffle_vector(first, empty, vector(I32, width)([0] * width)))
 
+    def shift_signed(self, bits: int) -> "Value":
+        """Shift right and keep the sign, which `>>` does not."""
+        return self.wrap(self.function.builder.ashr(*self.unify(bits)))
+
     def compare(self, operator: str, other: "Value | float") -> "Value":
+        """Any comparison with NaN is false, even "!="."""
         builder = self.function.builder
-        compare = builder.fcmp_ordered if self.element == F32 else builder.icmp_unsigned
+        compare = builder.fcmp_ordered if self.element in _FLOATS else builder.icmp_unsigned
         return self.wrap(compare(operator, *self.unify(other)))
 
     def select(self, chosen: "Value | float", otherwise: "Value | float") -> "Value":
@@ -112,9 +125,29 @@ class Value:
         mask = vector(I32, end - begin)(list(range(begin, end)))
         return self.wrap(self.function.builder.shuffle_vector(self.raw, self.raw, mask))
 
+    def lane(self, index: int) -> "Value":
+        return self.wrap(self.function.builder.extract_element(self.raw, I64(index)))
+
+    def any(self) -> "Value":
+        """Whether any lane of a vector of conditions holds."""
+        return self.reinterpret(ir.IntType(self.width)).compare("!=", 0)
+
     def sqrt(self) -> "Value":
-        suffix = "f32" if self.width is None else f"v{self.width}f32"
-        return self.wrap(self.function.intrinsic(f"llvm.sqrt.{suffix}", self.raw.type, self.raw))
+        return self._math("sqrt")
+
+    def abs(self) -> "Value":
+        return self._math("fabs")
+
+    def multiply_add(self, factor: "Value | float", addend: "Value | float") -> "Value":
+        """The two are fused where the processor can do that, also in float64."""
+        return self._math("fmuladd", factor, addend)
+
+    def _math(self, name: str, *others: "Value | float") -> "Value":
+        """Call one of LLVM's intrinsics whose operands and result all have this value's type."""
+        lanes = "" if self.width is None else f"v{self.width}"
+        name = f"llvm.{name}.{lanes}{self.element.intrinsic_name}"
+        operands = [self.unify(other)[1] for other in others]
+        return self.wrap(self.function.intrinsic(name, self.raw.type, self.raw, *operands))
 
     def fold(self, width: int) -> "Value":
         """Add the halves of a power-of-two vector until `width` lanes remain."""
@@ -126,17 +159,24 @@ class Value:
     def sum(self) -> "Value":
         return self.fold(1).reinterpret(self.element)
 
-    def load(self, element: Type, width: int | None = None) -> "Value":
-        builder = self.function.builder
-        pointer = builder.inttoptr(self.raw, _POINTER)
-        return self.wrap(builder.load(pointer, typ=vector(element, width), align=1))
+    def load(
+        self, element: Type, width: int | None = None, *, at: "Value | None" = None
+    ) -> "Value":
+        """Read from this address, or from position `at` of the array of `element` that is there."""
+        pointer, kind = self._pointer(element, at), vector(element, width)
+        return self.wrap(self.function.builder.load(pointer, typ=kind, align=1))
 
-    def store(self, value: "Value") -> None:
+    def store(self, value: "Value", *, at: "Value | None" = None) -> None:
+        """Write to the place that `load` would read."""
+        self.function.builder.store(value.raw, self._pointer(value.element, at), align=1)
+
+    def _pointer(self, element: Type, at: "Value | None") -> Any:
         builder = self.function.builder
-        builder.store(value.raw, builder.inttoptr(self.raw, _POINTER), align=1)
+        start = builder.inttoptr(self.raw, _POINTER)
+        return start if at is None else builder.gep(start, [at.raw], source_etype=element)
 
     def index(self, position: "Value | int") -> "Value":
-        """The entry of the 32-bit integer array at this address, widened."""
+        """Read an entry of the 32-bit integer array at this address, widened."""
         return (self + position * 4).load(I32).convert("zext", I64)
 
     def field(self, record: np.dtype[Any], name: str) -> "Value":
@@ -180,11 +220,11 @@ class Variable:
 
 
 class Function:
-    """A routine under construction: a void function of 64-bit integers."""
+    """A routine under construction takes 64-bit integers, and returns one or nothing."""
 
-    def __init__(self, arguments: int) -> None:
+    def __init__(self, arguments: int, *, returns: bool = False) -> None:
         self._module = ir.Module()
-        signature = ir.FunctionType(ir.VoidType(), [I64] * arguments)
+        signature = ir.FunctionType(I64 if returns else ir.VoidType(), [I64] * arguments)
         function = ir.Function(self._module, signature, "routine")
         function.attributes.add("nounwind")
         self.builder = ir.IRBuilder(function.append_basic_block())
@@ -194,7 +234,7 @@ class Function:
         self.arguments = [Value(self, argument) for argument in function.args]
 
     def constant(self, element: Type, value: float, width: int | None = None) -> Value:
-        return Value(self, element(float(value) if element == F32 else value)).broadcast(width)
+        return Value(self, element(float(value) if element in _FLOATS else value)).broadcast(width)
 
     def intrinsic(self, name: str, result: Type, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -215,10 +255,14 @@ class Function:
         self.builder.position_at_end(after)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self.builder.if_then(condition.raw):
+    def when(self, condition: Value, *, likely: bool | None = None) -> Iterator[None]:
+        with self.builder.if_then(condition.raw, likely):
             yield
 
-    def finish(self) -> str:
-        self.builder.ret_void()
+    def finish(self, result: Value | None = None) -> str:
+        """End the routine, and return its module's source for `compiler.routine_address`."""
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(result.raw)
         return str(self._module)

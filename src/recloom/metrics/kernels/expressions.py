@@ -2,20 +2,29 @@
 
 import functools
 import math
+import operator
 import struct
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from llvmlite import ir
 from torch import fx
 
+from recloom._native.builder import F64, I1, I32, I64, Function, Value, Variable
 from recloom.metrics.definitions import Term
 
-DOUBLE, LONG, BIT = ir.DoubleType(), ir.IntType(64), ir.IntType(1)
-_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv", "div": "fdiv"}
+# What an operation of the graph gets: an earlier result, or a number that the term has written out.
+Operand = Value | float
+
+_ARITHMETIC = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "truediv": operator.truediv,
+    "div": operator.truediv,
+}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}
-_LOGIC = {"and_": "and_", "or_": "or_"}
+_LOGIC = {"and_": operator.and_, "or_": operator.or_}
 _MODULES = ("_operator", "torch")
 
 
@@ -24,14 +33,13 @@ class UntraceableError(Exception):
 
 
 def trace(term: Term) -> fx.Graph | None:
-    """The term's operations, or None if it must run as PyTorch code."""
+    """Return the term's operations, or None if it must run as PyTorch code."""
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
     inputs: list[Any] = [fx.Proxy(graph.placeholder(name), tracer) for name in "pyw"]
     try:
         graph.output(tracer.create_arg(term(*inputs)))
-        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "trial")
-        trial = Vectors(ir.IRBuilder(function.append_basic_block()), 1)
+        trial = Vectors(Function(0), 1)
         trial.evaluate(graph, [trial.constant(1)] * 3)
     except Exception:  # whatever it was, the term itself is known to work on tensors
         return None
@@ -39,19 +47,18 @@ def trace(term: Term) -> fx.Graph | None:
 
 
 class Vectors:
-    """Arithmetic on `width` float64 lanes, with PyTorch's meaning for NaN and for booleans."""
+    """Evaluates terms on `width` float64 lanes, with PyTorch's meaning for NaN and for booleans."""
 
-    def __init__(self, builder: Any, width: int) -> None:
-        self.builder, self.width = builder, width
-        self.floats, self.longs = ir.VectorType(DOUBLE, width), ir.VectorType(LONG, width)
-        self._normal: list[Any] = []  # values known to be neither tiny nor negative
+    def __init__(self, function: Function, width: int) -> None:
+        self._function, self.width = function, width
+        self._normal: list[Value] = []  # values known to be neither tiny nor negative
 
-    def constant(self, value: float) -> Any:
-        return ir.Constant(self.floats, [float(value)] * self.width)
+    def constant(self, value: float) -> Value:
+        return self._function.constant(F64, value, self.width)
 
-    def evaluate(self, graph: fx.Graph, inputs: Sequence[Any]) -> Any:
+    def evaluate(self, graph: fx.Graph, inputs: Sequence[Value]) -> Value:
         *nodes, output = graph.nodes
-        values = dict(zip(nodes, inputs, strict=False))
+        values: dict[fx.Node, Any] = dict(zip(nodes, inputs, strict=False))
         for node in nodes[len(inputs) :]:
             if node.op != "call_method" and node.target.__module__ not in _MODULES:
                 raise UntraceableError
@@ -62,127 +69,109 @@ class Vectors:
             values[node] = self._apply(name, *arguments, **keywords)
         return self.number(values[output.args[0]])
 
-    def _apply(self, name: str, *operands: Any, **keywords: Any) -> Any:
+    def _apply(self, name: str, *operands: Any, **keywords: Any) -> Value:
+        result: Value
         if name in _ARITHMETIC and not keywords:
-            self._require_float64(*operands)
-            left, right = map(self.number, operands)
-            return getattr(self.builder, _ARITHMETIC[name])(left, right)
-        if name in _COMPARISONS and not keywords:
-            return self.compare(_COMPARISONS[name], *operands)
-        if name in _LOGIC and not keywords and all(map(_is_mask, operands)):
-            return getattr(self.builder, _LOGIC[name])(*operands)
-        if name not in ("where", "invert", "double"):
-            self._require_float64(operands[0])
-        return getattr(self, f"_op_{name}")(*operands, **keywords)
-
-    def _require_float64(self, *operands: Any) -> None:
-        """Without a float64 among them, PyTorch would work in float32, integers or booleans."""
-        if not any(getattr(operand, "type", None) == self.floats for operand in operands):
-            raise UntraceableError
-
-    def number(self, value: Any) -> Any:
-        if isinstance(value, int | float):
-            return self.constant(value)
-        return self.builder.uitofp(value, self.floats) if _is_mask(value) else value
-
-    def compare(self, operator: str, left: Any, right: Any) -> Any:
-        return self.builder.fcmp_ordered(operator, self.number(left), self.number(right))
-
-    def select(self, mask: Any, chosen: Any, other: Any) -> Any:
-        return self.builder.select(mask, self.number(chosen), self.number(other))
-
-    def _intrinsic(self, name: str, *operands: Any) -> Any:
-        signature = ir.FunctionType(self.floats, [self.floats] * len(operands))
-        name = f"llvm.{name}.v{self.width}f64"
-        module = self.builder.module
-        function = module.globals.get(name) or ir.Function(module, signature, name)
-        return self.builder.call(function, [self.number(operand) for operand in operands])
-
-    def _op_where(self, mask: Any, chosen: Any, other: Any) -> Any:
-        self._require_float64(chosen, other)
-        return self.select(mask, chosen, other)
-
-    def _op_invert(self, mask: Any) -> Any:
-        return self.builder.not_(mask)
-
-    def _op_double(self, x: Any) -> Any:
-        return self.number(x)
-
-    def _op_ne(self, left: Any, right: Any) -> Any:
-        return self.builder.not_(self.compare("==", left, right))
-
-    def _op_isnan(self, x: Any) -> Any:
-        return self._op_ne(x, x)
-
-    def _op_neg(self, x: Any) -> Any:
-        return self.builder.fneg(x)
-
-    def _op_abs(self, x: Any) -> Any:
-        return self._intrinsic("fabs", x)
-
-    def _op_sqrt(self, x: Any) -> Any:
-        return self._intrinsic("sqrt", x)
-
-    def _op_square(self, x: Any) -> Any:
-        return self.builder.fmul(x, x)
-
-    def _op_pow(self, x: Any, exponent: int) -> Any:
-        if not isinstance(exponent, int | float) or exponent not in (1, 2, 3, 4):
-            raise UntraceableError
-        return functools.reduce(self.builder.fmul, [x] * int(exponent))
-
-    def _op_clamp(self, x: Any, min: float | None = None, max: float | None = None) -> Any:
-        for bound, beyond in ((min, "<"), (max, ">")):
-            if isinstance(bound, int | float):
-                x = self.select(self.compare(beyond, x, bound), bound, x)
-            elif bound is not None:
-                raise UntraceableError
-        if max is None and min is not None and min >= sys.float_info.min:
-            self._normal.append(x)
-        return x
-
-    def _op_xlogy(self, x: Any, y: Any) -> Any:
-        b = self.builder
-        needed = b.or_(self._op_ne(x, 0), self._op_isnan(y))
-        lanes, before = b.bitcast(needed, ir.IntType(self.width)), b.block
-        with b.if_then(b.icmp_unsigned("!=", lanes, lanes.type(0)), likely=False):
-            product = self.select(needed, b.fmul(x, self._op_log(self.number(y))), 0)
-            inside = b.block
-        result = b.phi(self.floats)
-        result.add_incoming(product, inside)
-        result.add_incoming(self.constant(0), before)
+            _require_float64(*operands)
+            result = _ARITHMETIC[name](*map(self.number, operands))
+        elif name in _COMPARISONS and not keywords:
+            result = self._compare(_COMPARISONS[name], *operands)
+        elif name in _LOGIC and not keywords and all(map(_is_mask, operands)):
+            result = _LOGIC[name](*operands)
+        else:
+            if name not in ("where", "invert", "double"):
+                _require_float64(operands[0])
+            result = getattr(self, f"_op_{name}")(*operands, **keywords)
         return result
 
-    def _op_log(self, x: Any) -> Any:
-        """To about an ulp. LLVM's own would call the C library for one lane at a time."""
-        b = self.builder
+    def number(self, value: Operand) -> Value:
+        """Turn a Python number or a mask into float64 lanes."""
+        if isinstance(value, int | float):
+            return self.constant(value)
+        return value.convert("uitofp", F64) if value.element == I1 else value
 
-        def longs(value: int) -> Any:
-            return ir.Constant(self.longs, [value] * self.width)
+    def _compare(self, relation: str, left: Operand, right: Operand) -> Value:
+        return self.number(left).compare(relation, self.number(right))
 
+    def _op_where(self, mask: Value, chosen: Operand, other: Operand) -> Value:
+        _require_float64(chosen, other)
+        return mask.select(self.number(chosen), self.number(other))
+
+    def _op_invert(self, mask: Value) -> Value:
+        return ~mask
+
+    def _op_double(self, x: Value) -> Value:
+        return self.number(x)
+
+    def _op_ne(self, left: Value, right: Operand) -> Value:
+        return ~self._compare("==", left, right)
+
+    def _op_isnan(self, x: Value) -> Value:
+        return self._op_ne(x, x)
+
+    def _op_neg(self, x: Value) -> Value:
+        return -x
+
+    def _op_abs(self, x: Value) -> Value:
+        return x.abs()
+
+    def _op_sqrt(self, x: Value) -> Value:
+        return x.sqrt()
+
+    def _op_square(self, x: Value) -> Value:
+        return x * x
+
+    def _op_pow(self, x: Value, exponent: int) -> Value:
+        if not isinstance(exponent, int | float) or exponent not in (1, 2, 3, 4):
+            raise UntraceableError
+        return functools.reduce(operator.mul, [x] * int(exponent))
+
+    def _op_clamp(self, x: Value, min: float | None = None, max: float | None = None) -> Value:
+        if not all(bound is None or isinstance(bound, int | float) for bound in (min, max)):
+            raise UntraceableError
+        clamped = x.clamp(min, max)
+        if max is None and min is not None and min >= sys.float_info.min:
+            self._normal.append(clamped)
+        return clamped
+
+    def _op_xlogy(self, x: Value, y: Operand) -> Value:
+        """The logarithm is skipped when no lane needs it, as is usual for a rare class."""
+        y = self.number(y)
+        needed, result = self._op_ne(x, 0) | self._op_isnan(y), Variable(self.constant(0))
+        with self._function.when(needed.any(), likely=False):
+            result.set(needed.select(x * self._op_log(y), 0))
+        return result.get()
+
+    def _op_log(self, x: Value) -> Value:
+        """This is right to about an ulp. LLVM's own would call the C library for each lane."""
         normal = x in self._normal
-        never = ir.Constant(ir.VectorType(BIT, self.width), None)
-        tiny = never if normal else self.compare("<", x, sys.float_info.min)
-        bits = b.bitcast(self.select(tiny, b.fmul(x, self.constant(2.0**64)), x), self.longs)
+        tiny = self._function.constant(I1, 0, self.width) if normal else x < sys.float_info.min
+        bits = tiny.select(x * 2.0**64, x).convert("bitcast", I64)
         # x = m * 2**e with m from sqrt(1/2) to sqrt(2), and log(m) = 2 * atanh((m - 1) / (m + 1)).
         [root] = struct.unpack("q", struct.pack("d", math.sqrt(0.5)))
-        e = b.ashr(b.sub(bits, longs(root)), longs(52))
-        m = b.bitcast(b.sub(bits, b.shl(e, longs(52))), self.floats)
-        s = b.fdiv(b.fsub(m, self.constant(1)), b.fadd(m, self.constant(1)))
+        e = (bits - root).shift_signed(52)
+        m = (bits - (e << 52)).convert("bitcast", F64)
+        s = (m - 1) / (m + 1)
         series, step = [self.constant(2 / odd) for odd in range(1, 21, 2)], s
         while len(series) > 1:  # Estrin's scheme: in pairs, so that few steps wait for another
-            step, pairs = b.fmul(step, step), zip(series[::2], series[1::2], strict=False)
-            paired = [self._intrinsic("fmuladd", high, step, low) for low, high in pairs]
+            step, pairs = step * step, zip(series[::2], series[1::2], strict=False)
+            paired = [high.multiply_add(step, low) for low, high in pairs]
             series = paired + series[2 * len(paired) :]
-        power = b.sitofp(b.trunc(e, ir.VectorType(ir.IntType(32), self.width)), self.floats)
-        power = self.select(tiny, b.fsub(power, self.constant(64)), power)
-        result = self._intrinsic("fmuladd", power, math.log(2), b.fmul(s, series[0]))
-        result = self.select(self.compare("<", x, math.inf), result, x)
+        power = e.convert("trunc", I32).convert("sitofp", F64)
+        power = tiny.select(power - 64, power)
+        result = power.multiply_add(math.log(2), s * series[0])
+        result = (x < math.inf).select(result, x)
         if normal:
             return result
-        edge = self.select(self.compare("==", x, 0), -math.inf, math.nan)
-        return self.select(self.compare(">", x, 0), result, edge)
+        edge = x.compare("==", 0).select(self.constant(-math.inf), math.nan)
+        return (x > 0).select(result, edge)
 
 
-def _is_mask(value: Any) -> bool:
-    return bool(getattr(getattr(value, "type", None), "element", None) == BIT)
+def _require_float64(*operands: object) -> None:
+    """Without a float64 among them, PyTorch would work in float32, integers or booleans."""
+    if not any(isinstance(operand, Value) and operand.element == F64 for operand in operands):
+        raise UntraceableError
+
+
+def _is_mask(value: object) -> bool:
+    return isinstance(value, Value) and value.element == I1
