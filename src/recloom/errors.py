@@ -31,7 +31,7 @@ class RankError(RuntimeError):
 
 
 def suggest(name: str, known: Iterable[str], show: Callable[[str], str] = str) -> str:
-    """A sentence that points from a misspelt name to the closest known one, or lists them."""
+    """Write a sentence that offers the known name closest to a misspelt one, or lists them."""
     choices = list(known)
     by_lower = {choice.lower(): choice for choice in choices}
     if close := difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.7):

@@ -128,7 +128,7 @@ class MetricSet:
     @uncompiled
     @annotate("recloom.metrics_compute")
     def compute(self, *, local: bool = False) -> dict[str, float]:
-        """Each `"<task>/<metric>"` and `"<task>/window_<metric>"`. An undefined value is NaN.
+        """Return each `"<task>/<metric>"` and `"<task>/window_<metric>"`, or NaN if undefined.
 
         Under `torch.distributed`, every rank must call this, and each gets the values over the rows
         of all. With `local`, it covers this rank's rows and involves no other.
@@ -137,7 +137,7 @@ class MetricSet:
         return results.compute(self._state, ranks, self._order)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """A copy of all that this rank has accumulated, on the CPU."""
+        """Return a copy of all that this rank has accumulated, on the CPU."""
         return saving.save(self._state)
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:

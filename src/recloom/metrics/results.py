@@ -110,7 +110,7 @@ def _window(state: State, ranks: ProcessGroup) -> _Scope:
 
 
 def _summed_over_ranks(state: State, scopes: list[_Scope], ranks: ProcessGroup) -> list[_Scope]:
-    """Also raises, on every rank, for a faulty update that any rank's device noted."""
+    """This also raises, on every rank, for a faulty update that any rank's device noted."""
     # Each rank has its own slot for its time, so that a sum can also find the slowest.
     seconds = np.zeros((ranks.size, len(scopes), len(state.plans) + 1))
     seconds[ranks.rank] = [scope.seconds for scope in scopes]
@@ -145,7 +145,10 @@ def _summed_over_ranks(state: State, scopes: list[_Scope], ranks: ProcessGroup) 
 
 
 def _collectives(state: State, shape: tuple[int, ...], size: int) -> list[Array]:
-    """The places that each all-reduce covers. The sums, of this shape, come first in the state."""
+    """Return the places that each all-reduce covers.
+
+    The sums, of this shape, come first in the state.
+    """
     if state.settings.mode == "fused_tasks_and_states":
         return [np.arange(size)]
     places = np.arange(math.prod(shape)).reshape(shape)
@@ -158,7 +161,7 @@ def _collectives(state: State, shape: tuple[int, ...], size: int) -> list[Array]
 
 
 def _arrays(pieces: Sequence[Batch] | Sequence[Sketch]) -> list[list[Array]]:
-    """The pieces of each field that is present."""
+    """Return the pieces of each field that is present."""
     fields: Iterator[tuple[Any, ...]] = zip(*pieces, strict=True)
     return [[part.cpu().numpy() for part in parts] for parts in fields if parts[0] is not None]
 

@@ -73,7 +73,10 @@ class State:
         self.timeline, self.timed_rows = Timeline(settings.window), 0  # of the set's throughput
 
     def description(self) -> dict[str, Any]:
-        """What must match for two states' sums to mean the same. Orders and the mode may differ."""
+        """Describe what must match for two states' sums to mean the same.
+
+        Orders and the mode may differ.
+        """
         described: dict[str, Any] = {
             "tasks": [plan.name for plan in self.plans],
             "window": self.settings.window or None,
@@ -130,7 +133,7 @@ class State:
                 self.timeline.add(tick, rows)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """On several threads where there are rows enough. Sorts and loops release the GIL."""
+        """Use several threads where there are rows enough. Sorts and loops release the GIL."""
         threads = min(torch.get_num_threads(), len(items))
         many = sum(task.history.size for task in self.tasks) >= _PARALLEL_ROWS
         # A GPU's current stream belongs to the calling thread.
@@ -140,7 +143,7 @@ class State:
             return list(pool.map(function, items))
 
     def sum(self, jobs: Sequence[Job]) -> tuple[Tensor, Tensor | bool]:
-        """The jobs' sums, a row for each task, and what the kernels say of faults."""
+        """Return the jobs' sums, a row for each task, and what the kernels say of faults."""
         sums, run = self._zeros(), launch.on_cpu if self._native else launch.on_device
         return sums, run(self.plans, jobs, sums, self.settings.mode != "unfused")
 

@@ -95,7 +95,7 @@ def share(timelines: Sequence[Array], rank: int, window: int, now: float) -> Sha
 
 
 def _taken(rows: Array, window: int) -> Array:
-    """How many of each entry's rows are among the last `window`."""
+    """Count how many of each entry's rows are among the last `window`."""
     newer = rows[::-1].cumsum()[::-1] - rows
     taken: Array = np.clip(window - newer, 0, rows)
     return taken

@@ -61,12 +61,12 @@ class Operators:
         self._profile.stop_trace()
 
     def discard(self) -> None:
-        """Of one that is only prepared. Kineto has no other way back."""
+        """End one that is only prepared, by running it. Kineto has no other way back."""
         self.start()
         self.stop()
 
     def events(self, base: int) -> Iterator[dict[str, Any]]:
-        """With `ts` and `dur` in whole nanoseconds, and `ts` from this Unix time."""
+        """Yield events with `ts` and `dur` in whole nanoseconds, and `ts` from this Unix time."""
         # The C++ exporter garbles names that hold quotes or non-ASCII text.
         export, option = self._profile.export_chrome_trace, "use_python_export"
         options = {option: True} if option in inspect.signature(export).parameters else {}

@@ -32,7 +32,10 @@ class Schedule:
                 raise ValueError(f"{name} must be a whole number, 0 or more; got {value!r}.")
 
     def stage(self, step: int) -> Stage:
-        """Of the step with this number, from 0. A cycle's first active step is "first"."""
+        """Return the stage of the step with this number, from 0.
+
+        A cycle's first active step is "first".
+        """
         if step < self.skip or not self.active:
             return "off"
         cycle, place = divmod(step - self.skip, self.wait + self.warmup + self.active)

@@ -118,7 +118,7 @@ class Exchange:
 
     @annotate("recloom.gradient_exchange")
     def _send_back(self, gradient: Gradient) -> torch.Tensor:
-        """The gradient of what this rank served."""
+        """Return the gradient of what this rank served."""
         views = gradient.lookups.layout.split(gradient.values)
         for feature, divisors in self._divisors.items():
             views[feature] = views[feature] / divisors
@@ -135,7 +135,7 @@ class Exchange:
         return values if self._local is None else values.view(self._local.layout.shape)
 
     def _routed(self, blocks: Sequence[torch.Tensor]) -> Iterator[tuple[Route, Part, torch.Tensor]]:
-        """Each route, with its `[output rows, columns]` in its rank's stretch."""
+        """Yield each route, with its `[output rows, columns]` in its rank's stretch."""
         for routes, parts, sizes, own in zip(
             self._routes.asked, self._parts, self._blocks, blocks, strict=True
         ):
@@ -157,7 +157,7 @@ def _columns(view: torch.Tensor, route: Route) -> torch.Tensor:
 
 
 def _divisors(routes: Routes, lookups: Lookups) -> Iterator[tuple[int, torch.Tensor]]:
-    """For each mean over several ranks: how many good ids its bags have."""
+    """For each mean over several ranks, yield how many good ids its bags have."""
     whole, counts = routes.whole, None
     for feature, number in enumerate(whole.table_map):
         if routes.divides(whole.tables[number], routes.placements[number]):

@@ -70,7 +70,7 @@ class ShardedModel(nn.Module):
         return run(*arguments, **keywords)
 
     def share(self, rows: int) -> slice:
-        """This rank's part of a batch of so many rows. It may be empty."""
+        """Return this rank's part of a batch of so many rows. It may be empty."""
         return self._process_group.share(rows)
 
     def prefetch(self, batch: Any) -> None:

@@ -20,7 +20,7 @@ class Placement(NamedTuple):
     ranks: tuple[int, ...]  # in the order of their shards
 
     def region(self, table: Table, rank: int) -> Region:
-        """Empty on a rank that holds none of the table."""
+        """The region is empty on a rank that holds none of the table."""
         whole = Region.whole(table)
         if rank not in self.ranks:
             return whole._replace(rows=range(0))
@@ -53,7 +53,7 @@ class Demand:
         return self.ids if self.table.pooling == "none" else self.bags
 
     def shapes(self, kind: Kind, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Each shard's rows and columns, as `Placement.shard` cuts them."""
+        """Return each shard's rows and columns, as `Placement.shard` cuts them."""
         rows, dim, places = self.table.rows, self.table.dim, np.arange(count + 1)
         heights = (
             (rows - places[:-1] + count - 1) // count if kind == "row" else np.full(count, rows)
@@ -61,24 +61,24 @@ class Demand:
         return heights, np.diff(dim * places // count) if kind == "column" else np.full(count, dim)
 
     def memory(self, kind: Kind, count: int) -> NDArray[np.int64]:
-        """Each shard's bytes, with its optimizer state, and a replica's dense gradient."""
+        """Return each shard's bytes, with its optimizer state, and a replica's dense gradient."""
         rows, columns = self.shapes(kind, count)
         dense = kind == "replicated"
         element = self.table.dtype.itemsize + 4 * (self.element_states + dense)
         return rows * (columns * element + 4 * (self.row_states + dense))
 
     def lookups(self, kind: Kind, count: int) -> float:
-        """On each shard."""
+        """Count the ids that each shard looks up."""
         return self.ids if kind == "column" else self.ids / count
 
     def served(self, kind: Kind, count: int) -> float:
-        """The bytes of ids, embeddings and gradients that all shards exchange for a batch."""
+        """Count the bytes of ids, embeddings and gradients that all shards exchange per batch."""
         ids = _ID_BYTES * (self.ids * (count if kind == "column" else 1) + self.bags * count)
         copies = count if kind == "row" and self.table.pooling != "none" else 1
         return ids + 2 * self.wire_bytes * self.outputs * self.table.dim * copies
 
     def traffic(self, placement: Placement, ranks: int) -> NDArray[np.float64]:
-        """The bytes that each rank sends and receives in a step."""
+        """Return the bytes that each rank sends and receives in a step."""
         if placement.kind == "replicated":  # a ring all-reduce sends and receives it twice
             size = 4 * self.table.rows * (self.table.dim + 1)
             return np.full(ranks, 4 * size * (ranks - 1) / ranks)

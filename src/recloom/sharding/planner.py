@@ -34,7 +34,10 @@ def plan(
     pins: Mapping[str, Pin] | None = None,
     wire_dtype: torch.dtype = torch.float32,
 ) -> Plan:
-    """What `shard` would do with a workload's tables on so many ranks. It allocates nothing."""
+    """Work out what `shard` would do with a workload's tables on so many ranks.
+
+    It allocates nothing.
+    """
     return place(
         workload.tables, traffic_of(workload), ranks, optimizer, memory_bytes, pins, wire_dtype
     )
@@ -125,7 +128,7 @@ class _Packing:
         return _on(kind, np.argsort(self.memory, kind="stable")[:count].tolist())
 
     def _options(self, demand: Demand, pin: Pin | None) -> Iterator[tuple[Kind, int]]:
-        """Best first. The last takes the least memory from any one rank."""
+        """Yield the best first. The last takes the least memory from any one rank."""
         table, ranks = demand.table, self._ranks
         max_shards: dict[Kind, int] = {
             "table": 1,

@@ -26,7 +26,7 @@ def summed(
     tables: Tables,
     numbers: frozenset[int],
 ) -> Gradient:
-    """The sum over all ranks, as one lookup of each row that any of them read.
+    """Return the sum over all ranks, as one lookup of each row that any of them read.
 
     Other rows are skipped rather than given zeros, which would move their moments and decay them.
     """

@@ -126,7 +126,10 @@ class Request:
             self._payload()
 
     def finish(self) -> tuple[Lookups, Received]:
-        """This rank's own checked input, and the ids to look up. Bad input raises on every rank."""
+        """Return this rank's own checked input, and the ids to look up.
+
+        Bad input raises on every rank.
+        """
         self.advance()
         assert self._headers is not None
         if isinstance(self._checked, Exception):
@@ -150,7 +153,7 @@ class Request:
 
 
 def _by_feature(routes: Routes, lookups: Lookups) -> list[list[Part]]:
-    """Each feature's ids: whole, or divided among its table's row shards."""
+    """Return each feature's ids: whole, or divided among its table's row shards."""
     firsts = [*lookups.layout.records["first_bag"].tolist(), len(lookups.offsets) - 1]
     bounds, lengths, features = lookups.offsets[firsts].tolist(), lookups.offsets.diff(), []
     for feature, number in enumerate(routes.whole.table_map):

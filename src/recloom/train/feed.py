@@ -62,7 +62,10 @@ class Feed:
         self.failed_in_place = False  # it raised an error, and no batch was lost by that
 
     def __iter__(self) -> Generator[Fetched, None, None]:
-        """One pass that no checkpoint follows, as for validation. Each draws the same numbers."""
+        """Make one pass that no checkpoint follows, as for validation.
+
+        Each draws the same numbers.
+        """
         states = self._own_randomness()
         try:
             self._iterator = iter(self._batches)
@@ -80,7 +83,7 @@ class Feed:
             self._iterator = iter(self._batches)
 
     def take(self, count: int) -> list[Fetched]:
-        """Fewer at the end of an epoch."""
+        """Return so many batches, or fewer at the end of an epoch."""
         taken: list[Fetched] = []
         while len(taken) < count and not self._ended:
             self.failed_in_place = not (taken and self._stateful)
@@ -101,7 +104,7 @@ class Feed:
         self._peeked = _Peeked(self._fetch(), *before)
 
     def _fetch(self) -> list[Fetched]:
-        """One batch, or none at the end."""
+        """Return one batch, or none at the end."""
         if (peeked := self._peeked) is not None:
             self._peeked = None
             return peeked.fetched
@@ -154,7 +157,7 @@ class Feed:
         self._set_randomness(state["now"])
 
     def _parts(self) -> list[Any]:
-        """The iterable and, if it is a DataLoader, what decides its order."""
+        """Return the iterable and, if it is a DataLoader, what decides its order."""
         batch_sampler = getattr(self._batches, "batch_sampler", None)
         found = [self._batches, batch_sampler, getattr(batch_sampler, "sampler", None)]
         found += [getattr(self._batches, name, None) for name in ("sampler", "dataset")]

@@ -13,7 +13,7 @@ from recloom.train.state import LoopState, StepResult
 
 
 def pooled(result: StepResult, group: ProcessGroup) -> tuple[StepResult, torch.Tensor]:
-    """The result with the loss and rows of all ranks, and the loss to go backward from.
+    """Return the result with the loss and rows of all ranks, and the loss to go backward from.
 
     Gradients are averaged over the ranks, so a rank with more rows must count for more.
     """

@@ -11,7 +11,7 @@ _ROUNDING = 1e-4  # FBGEMM keeps probabilities as float32, and measurements have
 
 
 def given_problems(config: DataConfig) -> Iterator[str]:
-    """What stops the missing lists from being filled in. Only the first one is to be read."""
+    """Yield what stops the missing lists from being filled in. Only the first one is to be read."""
     per_feature = {
         "Es": config.Es,
         "Ds": config.Ds,
@@ -57,7 +57,7 @@ def given_problems(config: DataConfig) -> Iterator[str]:
 
 
 def complete_problems(config: DataConfig) -> Iterator[str]:
-    """What is wrong once every list is there."""
+    """Yield what is wrong once every list is there."""
     if config.max_indices not in (None, last := sum(config.Es) - 1):
         yield f"max_indices is {config.max_indices}, but Es gives {last}. Set it to null."
     names = [table.name for table in config.recloom.tables]

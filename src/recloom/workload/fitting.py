@@ -23,7 +23,7 @@ _FLAT_CREDIT = 2  # in squared standard errors
 
 
 def fit(reuse: Reuse | None, rows: int, batches: int) -> dict[str, object]:
-    """The fields of `IndicesParams`, apart from its dtypes."""
+    """Return the fields of `IndicesParams`, apart from its dtypes."""
     if reuse is None:
         return {"zipf_s": zipf.FLATTEST}
     repeats = np.array(sorted(reuse.repeats, reverse=True))

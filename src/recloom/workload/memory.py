@@ -17,7 +17,7 @@ _CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 
 def table_bytes(config: DataConfig, dtype: str | None = None) -> int:
-    """As the tables were recorded, or all as `dtype`."""
+    """Count the tables as they were recorded, or all as `dtype`."""
     return sum(
         rows * row_bytes(dim, dtype or own.dtype)
         for own, (rows, dim) in zip(config.recloom.tables, config.embedding_specs, strict=True)
@@ -31,7 +31,7 @@ def row_bytes(dim: int, dtype: str) -> int:
 
 
 def lookups(config: DataConfig) -> list[float]:
-    """Each feature's mean number of ids in a batch."""
+    """Return each feature's mean number of ids in a batch."""
     pairs = zip(config.batch_params.Bs, config.pooling_params.Ls, strict=True)
     return [size * length for size, length in pairs]
 

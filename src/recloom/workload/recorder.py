@@ -88,7 +88,7 @@ class WorkloadRecorder:
         return self._tally.batches
 
     def workload(self) -> Workload:
-        """The summary of all the batches so far."""
+        """Return the summary of all the batches so far."""
         with self._lock:
             if not self.recorded:
                 fix = "Call the operator while the recorder is attached."

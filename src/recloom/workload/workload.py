@@ -68,7 +68,7 @@ class Workload(DataConfig):
         )
 
     def operator(self) -> BatchedEmbedding:
-        """A new operator with these tables, shared among the features as they were."""
+        """Return a new operator with these tables, shared among the features as they were."""
         need = memory.table_bytes(self)
         memory.require(need, "The tables", "Make them smaller with scaled(rows=...).")
         index_dtype, offset_dtype = generation.dtypes(self)
@@ -86,7 +86,7 @@ class Workload(DataConfig):
         return itertools.islice(generation.Generator(self, seed), count)
 
     def scaled(self, *, rows: float = 1, batch: float = 1) -> Self:
-        """The same traffic with every table's rows, or every batch size, multiplied.
+        """Return the same traffic with every table's rows, or every batch size, multiplied.
 
         A table whose size changes follows its fitted distribution, to its new end.
         """

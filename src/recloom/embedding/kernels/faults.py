@@ -101,7 +101,7 @@ class FaultLog:
 
     @contextlib.contextmanager
     def entry(self, device: torch.device, features: Features) -> Iterator[tuple[torch.Tensor, int]]:
-        """The record, for a kernel to write to, and the number of its call."""
+        """Yield the record, for a kernel to write to, and the number of its call."""
         with self._lock:
             if self._state is None or self._state[0].tensor.device != device:
                 self.settle()

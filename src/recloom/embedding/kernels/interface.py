@@ -86,16 +86,16 @@ class Kernels(Protocol):
     def check(
         self, indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, fault_log: FaultLog
     ) -> Lookups | None:
-        """The call without its weights, or None if the offsets are bad.
+        """Return the call without its weights, or None if the offsets are bad.
 
         Kernels that would have to wait for their findings write them to `fault_log` instead.
         """
 
     def forward(self, lookups: Lookups, tables: Tables) -> torch.Tensor:
-        """The float32 output."""
+        """Return the float32 output."""
 
     def weights_gradient(self, gradient: Gradient, tables: Tables) -> torch.Tensor:
-        """The gradient of the per-sample weights."""
+        """Return the gradient of the per-sample weights."""
 
     def update(
         self,
@@ -112,6 +112,6 @@ class Kernels(Protocol):
 
 
 def id_ranges(records: Records, offsets: torch.Tensor) -> tuple[list[int], list[int]]:
-    """Where each feature's ids begin and end."""
+    """Find where each feature's ids begin and end."""
     first = records["first_bag"]
     return offsets[first.copy()].tolist(), offsets[first + records["bags"]].tolist()

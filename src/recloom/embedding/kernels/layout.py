@@ -17,7 +17,7 @@ Records = NDArray[Any]
 
 
 def record_type(*fields: str) -> np.dtype[Any]:
-    """A struct of 64-bit integers that Python and the kernels both read by field name."""
+    """Make a struct of 64-bit integers that Python and the kernels both read by field name."""
     return np.dtype([(name, np.int64) for name in fields], align=True)
 
 
@@ -130,7 +130,10 @@ class Layout:
         return int(self.records.ctypes.data)
 
     def stacked(self, offsets: torch.Tensor) -> "Layout":
-        """The same bags, with one feature's rows after another's. `offsets` must be checked."""
+        """Return the same bags, with one feature's rows after another's.
+
+        `offsets` must be checked.
+        """
         features, records = self.features, self.records.copy()
         if not features.pooled:
             bounds = offsets[np.append(records["first_bag"], len(offsets) - 1)].cpu().numpy()
@@ -144,13 +147,13 @@ class Layout:
         return Layout(features, records, (int(sizes.sum()),))
 
     def by_id(self, ids: int) -> "Layout":
-        """As `stacked` for `[ids, dim]`, but it reads no offsets and cannot `split`."""
+        """Do as `stacked` for `[ids, dim]`, without reading offsets. The result cannot `split`."""
         records = self.records.copy()
         records["start"], records["stride"] = 0, records["dim"]
         return Layout(self.features, records, (ids, self.features.mean_dim))
 
     def split(self, output: torch.Tensor) -> list[torch.Tensor]:
-        """Each feature's `[rows, dim]` view of the output."""
+        """Return each feature's `[rows, dim]` view of the output."""
         dims, outputs = self.records["dim"].tolist(), self.records["outputs"].tolist()
         if self.features.pooled and len(self.shape) == 2:
             return list(output.split(dims, dim=1))

@@ -64,14 +64,14 @@ def _features(lookups: Lookups) -> Iterator[_Feature]:
 
 
 def _with_gradients(gradient: Gradient) -> Iterator[tuple[_Feature, torch.Tensor]]:
-    """Each feature, and the gradient of each of its weighted rows."""
+    """Yield each feature, and the gradient of each of its weighted rows."""
     parts = gradient.lookups.layout.split(gradient.values)
     for feature, part in zip(_features(gradient.lookups), parts, strict=True):
         yield feature, (part / feature.divisors)[feature.targets]
 
 
 def decode(stored: torch.Tensor, format: Format, dim: int) -> torch.Tensor:
-    """Stored rows as float32."""
+    """Return stored rows as float32."""
     if isinstance(format, torch.dtype):
         return stored.float()
     header = stored[:, :QUANTIZED_HEADER_BYTES].flatten().clone().view(torch.float16)

@@ -33,7 +33,7 @@ class Recipe(NamedTuple):
 
     @classmethod
     def of(cls, rule: Rule, settings: Mapping[str, Setting]) -> tuple["Recipe", list[float]]:
-        """With the values of its numbers."""
+        """Return the recipe with the values of its numbers."""
         numbers = {name: value for name, value in settings.items() if isinstance(value, float)}
         switches = tuple([item for item in settings.items() if item[0] not in numbers])
         return cls(rule, tuple(numbers), switches), list(numbers.values())

@@ -193,7 +193,7 @@ class Operator(nn.Module):
         *,
         batch_sizes: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
-        """As `forward`, with a tensor per feature: `[bags, dim]`, or `[ids, dim]` if unpooled."""
+        """Do as `forward`, but give each feature `[bags, dim]`, or `[ids, dim]` if unpooled."""
         output, layout = self._run(indices, offsets, per_sample_weights, batch_sizes, True)
         return layout.split(output)
 

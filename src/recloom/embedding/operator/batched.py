@@ -91,7 +91,7 @@ class BatchedEmbedding(Operator):
         return operator
 
     def weight(self, name: str) -> torch.Tensor:
-        """The live `[rows, dim]` parameter of a table."""
+        """Return the live `[rows, dim]` parameter of a table."""
         return self._table_module(name).weight
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -32,7 +32,7 @@ def check_vector(name: str, tensor: torch.Tensor, device: torch.device) -> None:
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, laid out in memory as the kernels expect."""
+    """Return the same values, laid out in memory as the kernels expect."""
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
@@ -47,7 +47,7 @@ def check_call(
     batch_sizes: Sequence[int] | None,
     will_split: bool,
 ) -> Lookups:
-    """A private, checked copy of the input, in which skipped ids are marked."""
+    """Return a private, checked copy of the input, in which skipped ids are marked."""
     for name, tensor in (("indices", indices), ("offsets", offsets)):
         check_vector(name, tensor, device)
         check_integer_dtype(name, tensor.dtype)
@@ -85,7 +85,7 @@ def check_call(
 def check_batch_sizes(
     features: int, entries: int, batch_sizes: Sequence[int] | None
 ) -> int | list[int]:
-    """The batch size, or each feature's own, given how many entries the offsets have."""
+    """Return the batch size, or each feature's own, given how many entries the offsets have."""
     if batch_sizes is None:
         if entries == 0 or (entries - 1) % features:
             raise ValueError(

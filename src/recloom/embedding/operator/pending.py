@@ -81,7 +81,7 @@ class PendingGradients:
             )
 
     def waiting_for(self, tables: frozenset[int]) -> list[tuple[list[Gradient], frozenset[int]]]:
-        """The tables that have gradients, grouped by which they have."""
+        """Return the tables that have gradients, grouped by which they have."""
         groups: list[tuple[list[Gradient], frozenset[int]]] = [([], tables)]
         for gradient, waiting, sealed in self._entries:
             if not tables.isdisjoint(waiting) and seal(gradient.values) != sealed:
@@ -99,7 +99,7 @@ class PendingGradients:
         return [entry.gradient for entry in self._entries if not tables.isdisjoint(entry.tables)]
 
     def scale(self, tables: frozenset[int], factor: float | torch.Tensor) -> None:
-        """In a copy: the values may be a caller's tensor, and other tables may wait for them."""
+        """Scale a copy: the values may be a caller's, and other tables may wait for them."""
         with self.lock, torch.no_grad(), torch.inference_mode(False):
             self.waiting_for(tables)  # which checks the seals
             entries = []

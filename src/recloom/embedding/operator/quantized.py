@@ -43,7 +43,7 @@ class QuantizedEmbedding(Operator):
         return self._bits
 
     def weight(self, name: str) -> torch.Tensor:
-        """A float32 copy of the values that a table stands for."""
+        """Return a float32 copy of the values that a table stands for."""
         module = self._table_module(name)
         return reference.decode(module.weight, self._bits, module.table.dim)
 
@@ -67,7 +67,7 @@ def quantize(module: BatchedEmbedding, bits: int = 8) -> QuantizedEmbedding: ...
 @overload
 def quantize(module: nn.Module, bits: int = 8) -> nn.Module: ...
 def quantize(module: nn.Module, bits: int = 8) -> nn.Module:
-    """A copy of `module` in which every `BatchedEmbedding` is a `QuantizedEmbedding`."""
+    """Return a copy of `module` in which every `BatchedEmbedding` is a `QuantizedEmbedding`."""
     operators = operators_in(module)
     if not operators:
         raise ValueError(f"{type(module).__name__} holds no BatchedEmbedding to quantize.")

@@ -97,11 +97,11 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     @staticmethod
     def _rule(w: Operand, g: Operand, state: SimpleNamespace, s: SimpleNamespace) -> Operand:
-        """The new value of row `w`, whose summed gradient is `g`, under settings `s`."""
+        """Return the new value of row `w`, whose summed gradient is `g`, under settings `s`."""
         raise NotImplementedError
 
     def _settings(self, group: Group, step: int) -> dict[str, Setting]:
-        """What the rule reads on a table's `step`-th update."""
+        """Return what the rule reads on a table's `step`-th update."""
         settings: dict[str, Setting] = {}
         for name in self.defaults:
             if name not in _NOT_FOR_RULES:
@@ -144,7 +144,7 @@ class SparseOptimizer(torch.optim.Optimizer):
 
     @uncompiled
     def grad_norm(self) -> torch.Tensor:
-        """The 2-norm that the tables' gradients would have as dense tensors.
+        """Return the 2-norm that the tables' gradients would have as dense tensors.
 
         It costs about a step, a pass over four bytes for each row of the tables, and that memory.
         """
@@ -231,7 +231,7 @@ class SparseOptimizer(torch.optim.Optimizer):
         return update_groups
 
     def _checked_state(self, module: TableModule) -> dict[str, Any]:
-        """A table's state, created on first use."""
+        """Return a table's state, which is created on first use."""
         table, weight = module.table, module.weight
         state: dict[str, Any] = self.state[weight]
         state.setdefault("step", 0)

@@ -25,7 +25,7 @@ class NormMeter:
     def squared(
         self, operator: BatchedEmbedding, gradients: Sequence[Gradient], numbers: frozenset[int]
     ) -> dict[int, torch.Tensor]:
-        """The squared norm of each of these tables' gradients."""
+        """Return the squared norm of each of these tables' gradients."""
         tables, order = operator._checked_tables(), sorted(numbers)
         device = tables.weights[0].device
         if any(gradient.values.device != device for gradient in gradients):

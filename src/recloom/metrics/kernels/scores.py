@@ -44,7 +44,7 @@ def _encode(p: Array, y: Array, w: Array, keys: Array) -> None:
 
 
 def encode(p: Array, y: Array, w: Array) -> Array:
-    """Each row's key; UNUSED if it is masked."""
+    """Return each row's key, which is UNUSED if it is masked."""
     keys = np.empty(len(p), np.int64)
     _encode(p, y, w, keys)
     return keys
@@ -53,7 +53,7 @@ def encode(p: Array, y: Array, w: Array) -> Array:
 def add(
     keys: Array, weights: Array, shift: int, pieces: Sequence[Piece], limit: int
 ) -> tuple[Array, Array, int]:
-    """One level of a `Sketch`, from these bins and rows."""
+    """Return one level of a `Sketch`, from these bins and rows."""
     capacity = min(limit, len(keys) + sum(len(p) for p, _, _ in pieces))
     table = np.empty(2 << (capacity - 1).bit_length(), _BIN)
     # Except at first, one more bit nearly always makes room.
@@ -140,7 +140,7 @@ def _occupied(table: Array, shift: int, keys: Array, weights: Array) -> None:
 
 
 def exact_curve(p: Array, y: Array, w: Array) -> Curve:
-    """Of the rows that count."""
+    """Return the curve of the rows that count."""
     # NumPy sorts values several times as fast as indices, so the usual row is packed into one.
     if p.dtype == np.float32:
         packed = np.empty(len(p), np.int64)
@@ -162,7 +162,7 @@ def _curve(p: Array, y: Array, w: Array) -> Curve:
 
 @loop
 def _pack(scores: Array, y: Array, weights: Array, packed: Array) -> int:
-    """From the top: the score's rank among float32s, the label's bit and the weight's 31.
+    """Pack, from the top, the score's rank among float32s, the label's bit and the weight's 31.
 
     Returns the number of rows that count, or -1 if a label is between 0 and 1.
     """

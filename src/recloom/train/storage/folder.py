@@ -26,7 +26,7 @@ _PART = re.compile(r"part-(\d+)-[0-9a-f]+-\d+\.safetensors")
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+    """List the checkpoints, oldest first."""
     found = [(_NAME.fullmatch(path.name), path) for path in folder.glob("step-*")]
     return [path for _, path in sorted((int(match[1]), path) for match, path in found if match)]
 
@@ -79,7 +79,10 @@ class CheckpointFolder:
                 path.unlink()
 
     def newest(self) -> dict[str, Any] | None:
-        """The newest whole checkpoint. Damaged ones after it are set aside, with a warning."""
+        """Return the newest whole checkpoint.
+
+        Damaged ones after it are set aside, with a warning.
+        """
         name = self._group.on_first(self._newest_whole)
         return None if name is None else _load(self._path / name, check=False)
 

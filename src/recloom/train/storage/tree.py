@@ -75,7 +75,7 @@ def decode(value: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
 
 
 def copied(value: Any, *, large: bool = True) -> Any:
-    """A deep copy of what `encode` takes. Unless `large`, big tensors are shared."""
+    """Return a deep copy of what `encode` takes. Unless `large`, big tensors are shared."""
     tensors: dict[str, torch.Tensor] = {}
     plain = encode(value, tensors)
     copies = {k: x.detach().clone() for k, x in tensors.items() if large or x.numel() < _LARGE}

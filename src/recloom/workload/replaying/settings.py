@@ -45,7 +45,7 @@ class Model:
         return sum(4 * rows * (1 if state.rowwise else dim) for state in states)
 
     def memory_bytes(self, workload: Workload) -> tuple[int, int]:
-        """Of the tables, and of their optimizer's state."""
+        """Return the bytes of the tables, and of their optimizer's state."""
         state = sum(itertools.starmap(self.state_bytes, workload.embedding_specs))
         return memory.table_bytes(workload, self.table_dtype), state
 
@@ -89,7 +89,7 @@ def combine(
 
 
 def chosen(kind: str, names: Sequence[str], known: Collection[str]) -> list[str]:
-    """The known names, whatever their case."""
+    """Return the known names, whatever their case."""
     by_lower = {name.lower(): name for name in known}
     names = [names] if isinstance(names, str) else names
     for name in names:

@@ -106,7 +106,7 @@ SCRATCH = record_type(
 
 
 def _struct(record: np.dtype[Any]) -> type[ctypes.Structure]:
-    """The same block as a C struct, which Python fills several times faster than a NumPy record."""
+    """Describe the block as a C struct, which Python fills far faster than a NumPy record."""
     return cast(type[ctypes.Structure], np.ctypeslib.as_ctypes_type(record))
 
 

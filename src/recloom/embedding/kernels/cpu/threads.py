@@ -31,7 +31,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def count(work: int) -> int:
-    """How many threads to run. All or one: OpenMP would end the threads of a smaller team."""
+    """Choose how many threads to run.
+
+    It is all or one: OpenMP would end the threads of a smaller team.
+    """
     # A forked child inherits OpenMP's bookkeeping but not its threads, and would wait for ever.
     return 1 if _forked or work < _PARALLEL_WORK else torch.get_num_threads()
 

@@ -28,7 +28,7 @@ from recloom.embedding.kernels.layout import FEATURE
 
 @driver
 def plan(address: Any) -> None:
-    """For one thread: list the tasks. There are at most `table_count + 2 * threads`."""
+    """List the tasks, on one thread. There are at most `table_count + 2 * threads`."""
     job = record(address, UPDATE, 0)
     for index in range(job.gradient_count):
         gradient = record(job.gradients, GRADIENT, index)
@@ -119,7 +119,7 @@ def _append_keys(
 
 @helper
 def _sort_by_row(scratch: Any, count: int, rows: int) -> None:
-    """A least-significant-digit radix sort. Leaves the result in `scratch.keys`."""
+    """Radix-sort from the least significant digit, and leave the result in `scratch.keys`."""
     bits = 1
     while (rows - 1) >> bits:
         bits += 1

@@ -88,7 +88,7 @@ def _gradient_block(gradient: Gradient) -> ctypes.Structure:
 def _table_records(
     targets: Targets, recipe: Recipe, weighted: bool, stochastic: bool
 ) -> tuple[object, int, int]:
-    """The TABLE records, their address, and the widest dim."""
+    """Return the TABLE records, their address, and the widest dim."""
     rows = []
     for number, state in zip(targets.numbers, targets.states, strict=True):
         table, weight = targets.tables.features.tables[number], targets.tables.weights[number]
@@ -116,7 +116,7 @@ class _Scratch(threading.local):
     _capacity: tuple[int, ...] = (0, 0, 0, 0)
 
     def reserve(self, needed: tuple[int, int, int, int]) -> int:
-        """The address of SCRATCH records for (threads, lookups, floats in a block, dim)."""
+        """Return the address of SCRATCH records for (threads, lookups, floats in a block, dim)."""
         if any(map(operator.gt, needed, self._capacity)):
             team, lookups, floats, dim = needed
             # Room to grow is free: a page costs nothing until a worker uses it.

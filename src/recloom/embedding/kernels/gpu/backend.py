@@ -74,7 +74,7 @@ def _walk(call: Lookups, tables: Tables, output: torch.Tensor, result: torch.Ten
 
 
 def _readers(tables: Tables) -> list[tuple[torch.Tensor, dict[str, Any]]]:
-    """For each dim class, its features' records and its launch options."""
+    """Return, for each dim class, its features' records and its launch options."""
     features, classes = tables.features, []
     widths = [launching.width_of(table) for table in features.tables]
     formats = [launching.FORMATS[format] for format in tables.formats]

@@ -40,7 +40,7 @@ def make_keys(
     unused: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """For each lookup of one call, from `at` on: its key, and its gradient's address and factor.
+    """From `at` on, write the key, gradient address and factor of each lookup of one call.
 
     The key is `unused` for a skipped id, for a table with no base, and for all of a withheld step.
     """

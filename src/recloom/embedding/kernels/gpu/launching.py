@@ -28,7 +28,7 @@ FORMATS: dict[Format, int] = {
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """On the current stream of the first argument's device."""
+    """Launch on the current stream of the first argument's device."""
     if all(grid):
         with torch.cuda.device_of(arguments[0]):
             kernel[grid](*arguments, enable_fp_fusion=True, **options)
@@ -39,7 +39,7 @@ def programs(items: int, each: int) -> int:
 
 
 def width_of(table: Table) -> int:
-    """Its dim class: tables of one width share their launches."""
+    """Return its dim class, as tables of one width share their launches."""
     if table.dim > MAX_DIM:
         raise ValueError(
             f"Table {table.name!r} has dim {table.dim:,}, and a GPU takes at most {MAX_DIM:,}. "
@@ -49,7 +49,7 @@ def width_of(table: Table) -> int:
 
 
 def tile(width: int, dims: Iterable[int], tensors: Iterable[torch.Tensor]) -> dict[str, int]:
-    """The options of a kernel that works on rows of these dims in these tensors."""
+    """Return the options of a kernel that works on rows of these dims in these tensors."""
     return {
         "LANES": min(max(TILE // width, 1), MAX_LANES),
         "WIDTH": width,
@@ -59,7 +59,7 @@ def tile(width: int, dims: Iterable[int], tensors: Iterable[torch.Tensor]) -> di
 
 
 def alignment(dims: Iterable[int], tensors: Iterable[torch.Tensor]) -> int:
-    """How many elements one access can take, up to the 8 that fill 16 bytes at 16 bits each."""
+    """Count the elements of one access, up to the 8 that fill 16 bytes at 16 bits each."""
     return math.gcd(8, *dims, *(tensor.data_ptr() // tensor.itemsize for tensor in tensors))
 
 
@@ -74,7 +74,7 @@ def upload(values: ArrayLike, device: torch.device) -> torch.Tensor:
 
 
 def cached(cache: dict[Any, Any], key: Hashable, device: torch.device, make: Callable[[], T]) -> T:
-    """For each stream, since another could run ahead of the upload."""
+    """Keep a copy for each stream, since another could run ahead of the upload."""
     key = key, device, torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
     if key not in cache:
         cache[key] = make()

@@ -62,7 +62,7 @@ def _add(
 
 @triton.jit
 def _whole_stretches(begin: tl.tensor, end: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where those within a range begin and end. Both are equal if there are none."""
+    """Find where those within a range begin and end. Both are equal if there are none."""
     first = tl.minimum((begin + (FAN - 1)) // FAN * FAN, end)
     return first, tl.maximum(end // FAN * FAN, first)
 
