@@ -76,7 +76,7 @@ def test_mistakes_name_the_key_and_the_fix(assignment, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("version = 2\nnew = 1", "config version 2. Upgrade"),
+        ("version = 3\nnew = 1", "config version 3. Upgrade"),
         ("[model\n", r"not valid TOML.*line 1"),
     ],
 )

@@ -58,7 +58,9 @@ def test_a_messy_file_trains_the_model_of_the_clean_one(recloom, frame, tmp_path
     for name in ("clean", "messy"):
         run = tmp_path / f"{name}-run"
         recloom("train", tmp_path / name, *QUICK, "--out", run)
-        scores = recloom("evaluate", tmp_path / "clean-run", tmp_path / name, "--json").out
+        # The clean run has never seen a decimal comma, so it would not guess at 2,192.
+        told = ["--set=columns.price.decimal=,"] * (write is write_excel_export)
+        scores = recloom("evaluate", tmp_path / "clean-run", tmp_path / name, "--json", *told).out
         results.append(((run / "model.safetensors").read_bytes(), json.loads(scores)))
     assert results[0][0] == results[1][0]
     assert results[0][1] == pytest.approx(results[1][1])

@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 
 from recloom.data import limits
 from recloom.data.cells.ids import read_ids
-from recloom.data.cells.numbers import read_numbers
 from recloom.data.chunk import Skipped
 from recloom.data.files import expand
-from recloom.data.formats import text
+from recloom.data.formats import parquet, text
 from recloom.data.formats.plain import split_plain
 from recloom.data.settings import ReadSettings
 from recloom.data.source import open_sources
 from recloom.errors import UserError
+from recloom.features.inference import infer
+from recloom.features.settings import TargetSettings
 
 CLEAN = "y,user,tags\n1,007,a|b\n0,é,\n"
 ROWS = {"y": ["1", "0"], "user": ["007", "é"], "tags": ["a|b", ""]}
@@ -191,9 +192,8 @@ def test_stray_quotes_in_a_csv_are_noticed(tmp_path):
 def test_a_point_is_in_doubt_beside_decimal_commas(tmp_path):
     (tmp_path / "a").write_text("price\tcount\n1795,89\t360\n2,5\t1.485\n")
     [source] = open_sources([tmp_path / "a"], ReadSettings(), [])
-    [chunk] = source.chunks(["count"], Skipped(False))
     with pytest.raises(UserError, match=r"'1\.485' can be read in two ways"):
-        read_numbers(chunk, "count")
+        infer([source], TargetSettings(labels=["price"]), {}, True, Skipped(False))
 
 
 def test_stray_quotes_in_a_tsv_swallow_no_rows(tmp_path):
@@ -254,3 +254,30 @@ MANY = CLEAN + "".join(f"1,u{number},t\n" for number in range(150_000))
 def test_unreadable_files_say_why(tmp_path, content, message):
     with pytest.raises(UserError, match=f"a.csv.*{message}"):
         read(tmp_path / "a.csv", content)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.DictionaryArray.from_arrays([0] * 4000, ["x" * 100_000]),
+        pa.ListArray.from_arrays(
+            range(0, 4001 * 2, 2), pa.DictionaryArray.from_arrays([0] * 8000, ["x" * 50_000])
+        ),
+        pa.ListArray.from_arrays(range(0, 4001 * 5000, 5000), pa.repeat(7, 4000 * 5000)),
+    ],
+    ids=["long cells", "lists of them", "long lists"],
+)
+def test_parquet_chunks_follow_the_unpacked_size(tmp_path, column):
+    pq.write_table(pa.table({"y": [1] * 4000, "a.b": column}), tmp_path / "a", store_schema=False)
+    assert (tmp_path / "a").stat().st_size < 100_000
+    [source] = open_sources([tmp_path / "a"], ReadSettings(), [])
+    sizes = [(len(x), x.batch.nbytes) for x in source.chunks(["y", "a.b"], Skipped(False))]
+    assert sum(rows for rows, _ in sizes) == 4000
+    assert max(size for _, size in sizes) <= parquet.CHUNK_BYTES
+
+
+def test_a_hopeless_list_is_refused_before_it_is_unpacked(tmp_path):
+    lists = pa.ListArray.from_arrays([0, 2_000_000], pa.repeat(7, 2_000_000))
+    pq.write_table(pa.table({"y": [1], "x": lists}), tmp_path / "a")
+    with pytest.raises(UserError, match="'x' has lists of 2,000,000 ids, and the limit is 100,000"):
+        read(tmp_path / "a")

@@ -183,3 +183,15 @@ def test_a_vocabulary_that_outgrows_its_limit_is_hashed(tmp_path):
     training = np.flatnonzero(~held_out(0, 200, 0.1))
     assert data.train.ids[:, 0].tolist() == [zlib.crc32(b"u%d" % i) % 150 for i in training]
     assert isinstance(data.encoder.tables["tags"], Vocabulary)
+
+
+@given(st.lists(st.integers(0, 300), max_size=9))
+def test_long_cells_make_a_sample_smaller_however_the_rows_were_cut_up(cuts):
+    def sample(parts):
+        reservoir = Reservoir(200, text_bytes=5000)
+        for part in parts:
+            reservoir.add([text([f"{x:0100}" for x in part[reservoir.offer(len(part))]])])
+        return reservoir.columns()[0].to_pylist()
+
+    assert sample(np.split(np.arange(300), sorted(cuts))) == sample([np.arange(300)])
+    assert len(sample([np.arange(300)])) == 50

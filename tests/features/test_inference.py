@@ -27,7 +27,7 @@ def findings(tmp_path, columns, configured=None):
         open_sources([tmp_path / "a.parquet"], settings, []),
         settings,
         configured or {},
-        {},
+        True,
         Skipped(False),
     )
 
@@ -87,7 +87,7 @@ def role(tmp_path, name, values):
         ("x", ["2024-01", "2024-02", "2024-02"], "time"),
         ("x", ["1.5", "\N{MINUS SIGN}2.5"], "number"),
         ("version", ["1.2.10", "1.2.11", "1.2.10"], "id"),
-        ("x", ["1,204.50", "17.25"], "number"),
+        ("x", ["1,204.50", "17.25"], {"role": "number", "decimal": "."}),
         ("x", [{"a": 1}, {"a": 2}], "ignored"),
         ("x", [[0.5, 0.25], [1.5, 2.0]], "ignored"),
     ],

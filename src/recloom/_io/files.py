@@ -1,6 +1,7 @@
 """Writing files so that neither a crash nor another process leaves half of one."""
 
 import contextlib
+import errno
 import glob
 import os
 import secrets
@@ -17,18 +18,32 @@ LOCK = ".lock"
 
 
 @contextlib.contextmanager
+def naming(path: Path, instead_of: Path | None = None) -> Iterator[None]:
+    """Give this path to a system error that has none, as that of a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, instead_of and str(instead_of)):
+            error.filename = str(path)
+        raise
+
+
+@contextlib.contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch file, and move it to `path` if the block succeeds."""
     scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        scratch.touch(exist_ok=False)
-        mode = scratch.stat().st_mode
-        yield scratch
-        scratch.chmod(mode)  # some writers replace the file with one that only its owner can read
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-        _sync_folder(path.parent)
+        with naming(path, scratch):
+            scratch.touch(exist_ok=False)
+            mode = scratch.stat().st_mode
+            yield scratch
+            scratch.chmod(
+                mode
+            )  # some writers replace the file with one that only its owner can read
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(path)
+            _sync_folder(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -66,3 +81,10 @@ def claim(folder: Path) -> "BaseFileLock":
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def is_systems_fault(error: BaseException) -> bool:
+    """Say whether reading failed for a reason that tells nothing about the file's content."""
+    if isinstance(error, OSError):
+        return error.errno not in (None, errno.ENOENT, errno.EISDIR, errno.EINVAL)
+    return isinstance(error, MemoryError)

@@ -1,13 +1,14 @@
 """Consecutive rows of a file, which know their place in it for the sake of errors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from recloom.data.mixed import unmixed
 from recloom.data.names import setting
 from recloom.errors import UserError
 
@@ -15,14 +16,6 @@ Mask = NDArray[np.bool_]
 Place = Callable[[int], str]  # from a row of a chunk to its file and line
 
 SKIP_HINT = "To leave such rows out, add --set data.bad_rows=skip."
-
-
-@dataclass
-class NumberStyle:
-    """What a file has shown of how it writes numbers."""
-
-    decimal: str = "."  # where a column does not show it; empty if that would be a guess
-    decimals: dict[str, str] = field(default_factory=dict)  # by column
 
 
 class BadRows(UserError):
@@ -37,7 +30,9 @@ class BadRows(UserError):
 class Chunk:
     batch: pa.RecordBatch
     place: Place
-    style: NumberStyle = field(default_factory=NumberStyle)
+    # The decimal mark that the file's first rows show, or nothing if that would be a guess. It only
+    # prompts a warning, since a cell's value must not depend on its neighbours.
+    file_decimal: str = "."
 
     def __len__(self) -> int:
         return int(self.batch.num_rows)
@@ -48,10 +43,14 @@ class Chunk:
         place, kept = self.place, np.flatnonzero(rows)
         return replace(self, batch=self.batch.filter(rows), place=lambda row: place(int(kept[row])))
 
+    def with_column(self, name: str, values: pa.Array) -> "Chunk":
+        """Give the same rows, with these values as their only column."""
+        return replace(self, batch=pa.record_batch({name: values}))
+
     def describe(self, name: str, rows: Any, problem: str) -> str:
         """A sentence on the first of these rows' cells."""
         first = int(np.argmax(np.asarray(rows)))
-        value = self.batch[name][first].as_py()
+        value = unmixed(self.batch[name])[first].as_py()
         shown = "" if value is None else str(value)[:80]
         return f"{self.place(first)}, column {name!r}: {shown!r} {problem}."
 

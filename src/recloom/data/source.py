@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from recloom.data import limits
-from recloom.data.chunk import Chunk, NumberStyle, Skipped
+from recloom.data.chunk import Chunk, Skipped
 from recloom.data.files import File, expand
 from recloom.data.formats.base import Candidate
 from recloom.data.formats.catalog import open_format
@@ -35,6 +35,7 @@ class Source:
                 "Check its line breaks, or put the ids of many 0/1 columns in one list column."
             )
         self.numbered, self.semicolons = self._format.numbered, self._format.semicolons
+        self.decimal = self._format.decimal
         stored = set(map(folded, names))
         self._constants = {k: x for k, x in file.partitions.items() if folded(k) not in stored}
         filled = [name or f"c{position}" for position, name in enumerate(names)]
@@ -75,7 +76,7 @@ class Source:
 
     def chunks(self, names: Sequence[str], skipped: Skipped) -> Iterator[Chunk]:
         """The named columns of every row, in order."""
-        width, style, empty = len(self._format.names), NumberStyle(self._format.decimal), True
+        width, empty = len(self._format.names), True
         positions = {name: position for position, name in enumerate(self.columns)}
         stored = [positions[name] for name in names if positions[name] < width] or [0]
         constants = dict(enumerate(self._constants.values(), width))
@@ -85,7 +86,7 @@ class Source:
                 columns |= {at: pa.repeat(value, count) for at, value in constants.items()}
                 batch = pa.record_batch({name: columns[positions[name]] for name in names})
                 empty = False
-                yield Chunk(batch, place, style)
+                yield Chunk(batch, place, self.decimal)
         if empty and self.file.named:
             why = f"Every one was skipped. {skipped.first}" if skipped.rows else "Give it some."
             raise UserError(f"{self.path} has column names but no rows. {why}")

@@ -86,7 +86,7 @@ class Dataset:
         def chunks() -> Iterator[Chunk]:
             return (part[0] for part in self._read(self.train, self._skipped()) if len(part[0]))
 
-        return choose_split(self.split, self.columns, chunks)
+        return choose_split(self.split, self.encoding, self.columns, chunks)
 
     def _divided(
         self, sources: Sequence[Source], skipped: Skipped

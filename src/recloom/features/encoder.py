@@ -47,7 +47,7 @@ class Shape(NamedTuple):
 class Encoder:
     """All that was learnt from the training rows about how to read the columns.
 
-    Stored weights depend on the order of the features: that of the columns, with the lists last.
+    Stored weights depend on the order of the features: that of the roles, with the lists last.
     """
 
     FILES = (_DESCRIPTION, _VOCABULARIES)
@@ -119,6 +119,7 @@ class Encoder:
             if (state := role.state()) is not None:
                 description.setdefault(role.saved_under, {})[name] = state
         return description | {
+            "columns": list(self.roles),
             "features": {key: feature._asdict() for key, feature in self.features.items()},
             "buckets": {n: t.rows for n, t in self.tables.items() if isinstance(t, Buckets)},
             "scales": self.scales,
@@ -153,6 +154,10 @@ class Encoder:
         }
         tables |= {name: Buckets(rows) for name, rows in saved["buckets"].items()}
         roles = make_roles(columns, settings, tables)
+        # Format 1 has the inputs in the order of the config.
+        if set(order := saved.get("columns", roles)) != roles.keys():
+            raise ValueError(f"the config's columns are not those of {_DESCRIPTION}")
+        roles = {name: roles[name] for name in order}
         for name, role in roles.items():
             if name in saved.get(role.saved_under, ()):
                 role.load_state(saved[role.saved_under][name])

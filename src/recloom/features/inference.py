@@ -1,12 +1,13 @@
 """Giving each column a role, from a sample of all the training files."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel
 
 from recloom.data.chunk import Skipped
 from recloom.data.source import Source
 from recloom.data.threads import each
+from recloom.features.decimals import Marks
 from recloom.features.kinds import Guess
 from recloom.features.roles.catalog import ROLES, Column
 from recloom.features.roles.ids import Id
@@ -22,16 +23,20 @@ class Findings(BaseModel):
     columns: dict[str, Column]  # These are all but the labels and the weight, in the files' order.
     reasons: dict[str, str]
     label_values: dict[str, dict[str, int]]  # A label's kind is guessed from these counts.
+    target_marks: dict[str, Marks]  # These are of the labels and the weight.
 
 
 def infer(
     sources: Sequence[Source],
     targets: TargetSettings,
     columns: Mapping[str, Column],
-    known_labels: Collection[str],
+    open_targets: bool,
     skipped: Skipped,
 ) -> Findings:
-    """What `columns` states is taken as it is. If nothing is left open, no file is read."""
+    """What `columns` states is taken as it is. If nothing is left open, no file is read.
+
+    `open_targets` says whether the labels or the weight leave something to be inferred.
+    """
     outputs = {*targets.labels, targets.weight}
     names = list(dict.fromkeys(n for source in sources for n in source.columns if n not in outputs))
     guesses = _given(sources, columns)
@@ -40,11 +45,12 @@ def infer(
     for source in sources:
         source.require(unknown + partial, "(another of the files has it)")
     label_values: dict[str, dict[str, int]] = {}
-    if unknown or partial or set(known_labels) != set(targets.labels):
+    target_marks: dict[str, Marks] = {}
+    if unknown or partial or open_targets:
         # A list may turn out to repeat the ids of one of these.
         ids = [name for name in names if name in guesses and guesses[name].kind == Id.name]
         sampled = list(dict.fromkeys(unknown + partial + ids))
-        sample = Sample(sources, sampled, targets.labels, skipped)
+        sample = Sample(sources, sampled, targets, skipped)
         found = each(guess_role, [sample.columns[name] for name in unknown], sample.rows)
         guesses |= zip(unknown, found, strict=True)
         if targets.group in unknown and guesses[targets.group].kind == Number.name:
@@ -54,10 +60,12 @@ def infer(
         for role in ROLES.values():
             guesses |= role.revise(guesses, sample.columns, unknown)
         label_values = {name: dict(counts) for name, counts in sample.labels.items()}
+        target_marks = {name: marks for name, marks in sample.marks.items() if name in outputs}
     return Findings(
         columns={name: as_column(guesses[name]) for name in names},
         reasons={name: guesses[name].reason for name in names},
         label_values=label_values,
+        target_marks=target_marks,
     )
 
 
@@ -90,4 +98,4 @@ def _given(sources: Sequence[Source], columns: Mapping[str, Column]) -> dict[str
 
 
 def _is_partial(column: Column) -> bool:
-    return not column.model_fields_set >= {"role", *column.kind.inferred_options}
+    return "role" not in column.model_fields_set or column.kind.leaves_open(column)

@@ -65,6 +65,7 @@ class TargetReader:
     labels: Sequence[LabelReader[Any]]
     weight: str = ""
     group: str = ""
+    weight_decimal: str = "auto"
 
     @property
     def columns(self) -> list[str]:
@@ -80,7 +81,8 @@ class TargetReader:
         chunk = chunk.only(kept)
         targets = Targets.none(len(chunk))._replace(labels=values[kept])
         if self.weight:
-            targets = targets._replace(weights=read_weights(chunk, self.weight)[:, None])
+            weights = read_weights(chunk, self.weight, self.weight_decimal)
+            targets = targets._replace(weights=weights[:, None])
         if self.group:
             groups = wide_hash(read_ids(chunk, self.group)).view(np.int64)
             targets = targets._replace(groups=groups[:, None])
@@ -99,18 +101,23 @@ def read_amounts(chunk: Chunk, name: str, decimal: str) -> Floats:
     return amounts
 
 
-def read_classes(chunk: Chunk, name: str, positive: str, negative: str) -> Floats:
-    """Give 1 and 0 for the values that are named, or for the usual words if none is."""
+def read_classes(chunk: Chunk, name: str, positive: str, negative: str, seen: set[str]) -> Floats:
+    """Give 1 and 0 for the values that are named, or for the usual words if none is.
+
+    `seen` gains those of 0 and -1 that occur, so that it makes no difference how rows are divided.
+    """
     encoded = pc.dictionary_encode(read_text(chunk, name))
     values, codes = [x.lower() for x in encoded.dictionary.to_pylist()], as_numpy(encoded.indices)
     named = {_compared(x): y for x, y in ((positive, 1.0), (negative, 0.0)) if x}
-    if not named and {"0", "-1"} <= set(values):
+    seen.update(doubtful := {"0", "-1"}.intersection(values))
+    if not named and doubtful and len(seen) == 2:
+        value, other = ("-1", "0") if "-1" in doubtful else ("0", "-1")
         options = (setting(name, "regression", "", "labels"), _naming(name, "1"))
         problem = (
-            "stands beside 0, so it may mean negative or missing. Empty such cells if they are "
-            f"missing; or add {options[0]}, or {options[1]}"
+            f"stands beside {other}, so -1 may mean negative or missing. Empty such cells if they "
+            f"are missing; or add {options[0]}, or {options[1]}"
         )
-        raise UserError(chunk.describe(name, codes == values.index("-1"), problem))
+        raise UserError(chunk.describe(name, codes == values.index(value), problem))
     # Among actions such as "view" and "buy", "none" is one more.
     missing = set(MISSING_WORDS) - ({"none"} if len(named) == 1 else set())
     known = dict.fromkeys(missing, np.nan) | (named or USUAL_WORDS)

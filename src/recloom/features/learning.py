@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from recloom.data.chunk import Chunk, Mask
+from recloom.data.names import folded
 from recloom.data.threads import each
 from recloom.features.encoder import Encoder
 from recloom.features.labels import Moments, TargetReader
@@ -31,7 +32,12 @@ class Learner:
     ) -> None:
         self._targets, self._settings, self._earlier = targets, settings, earlier
         self._tables: Tables = {}
-        self._roles = make_roles(columns, settings, self._tables)
+        names = list(columns)
+        if earlier is not None:
+            names = list(earlier.roles)
+        elif settings.sort_columns:
+            names.sort(key=lambda name: (folded(name), name))
+        self._roles = make_roles({name: columns[name] for name in names}, settings, self._tables)
         # The columns that share a table must take turns, so each such group is one thread's work.
         groups: dict[str, list[Role[Any]]] = {}
         for role in self._roles.values():

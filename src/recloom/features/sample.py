@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
@@ -15,11 +15,15 @@ from recloom.data.cells.numbers import NUMBER_PATTERN, plain_numbers
 from recloom.data.cells.text import as_text, decoded, is_missing, matches, read_text
 from recloom.data.cells.times import is_time
 from recloom.data.chunk import Chunk, Mask, Skipped
+from recloom.data.mixed import is_mixed
 from recloom.data.source import Source
 from recloom.data.threads import ahead, each
+from recloom.features.decimals import Marks
 from recloom.features.sampling import Reservoir
+from recloom.features.settings import TargetSettings
 
 _CELLS, _MIN_ROWS, _MAX_ROWS = 2_000_000, 2_000, 50_000
+_BYTES = 200_000_000
 _LABEL_VALUES, _LIST_IDS = 1_000, 200_000
 _NOTHING = pa.array([], pa.large_string())
 
@@ -35,6 +39,7 @@ class ColumnSample:
         listed_ids: Some of the ids, if a file stores the column as lists.
         first_word: The first value, in any row at all, that is not a number.
         semicolons: Whether every file has semicolons between its cells.
+        marks: What the cells show of their decimal mark.
     """
 
     name: str
@@ -44,6 +49,7 @@ class ColumnSample:
     listed_ids: pa.Array | None = None
     first_word: str | None = None
     semicolons: bool = False
+    marks: Marks = field(default_factory=Marks)
 
     @cached_property
     def text(self) -> pa.Array:
@@ -70,23 +76,32 @@ class Sample:
 
     Attributes:
         labels: How often each label has each value.
+        marks: What each column, label and weight shows of its decimal mark.
     """
 
     def __init__(
-        self, sources: Sequence[Source], names: list[str], labels: Sequence[str], skipped: Skipped
+        self, sources: Sequence[Source], names: list[str], targets: TargetSettings, skipped: Skipped
     ) -> None:
         self.rows = 0
-        self.labels: dict[str, Counter[str]] = {name: Counter() for name in labels}
+        self.labels: dict[str, Counter[str]] = {name: Counter() for name in targets.labels}
+        outputs = [name for name in (*targets.labels, targets.weight) if name]
+        shown = {source.decimal for source in sources}
+        of_files = shown.pop() if len(shown) == 1 else ""
+        self.marks = {name: Marks(of_files) for name in (*names, *outputs)}
         self._types: dict[str, pa.DataType] = {}
         self._list_ids: dict[str, pa.Array] = {}
         self._words: dict[str, str] = {}
-        reservoir = Reservoir(int(np.clip(_CELLS // max(len(names), 1), _MIN_ROWS, _MAX_ROWS)))
-        chunks = (source.chunks([*names, *labels], skipped) for source in sources)
+        reservoir = Reservoir(
+            int(np.clip(_CELLS // max(len(names), 1), _MIN_ROWS, _MAX_ROWS)), _BYTES
+        )
+        chunks = (source.chunks([*names, *outputs], skipped) for source in sources)
         for chunk in ahead(itertools.chain.from_iterable(chunks)):
             if len(chunk := chunk.only(self._count_labels(chunk))):
                 self.rows += len(chunk)
                 chosen = pa.array(np.flatnonzero(reservoir.offer(len(chunk))))
                 reservoir.add(each(partial(self._look_at, chunk, chosen), names, len(chunk)))
+                for name in outputs:
+                    self.marks[name].add(chunk.batch[name].take(chosen))
         semicolons = all(source.semicolons for source in sources)
         self.columns = {
             name: ColumnSample(
@@ -97,6 +112,7 @@ class Sample:
                 self._list_ids.get(name),
                 self._words.get(name),
                 semicolons,
+                self.marks[name],
             )
             for name, cells in zip(
                 names, reservoir.columns() or [_NOTHING] * len(names), strict=True
@@ -117,6 +133,9 @@ class Sample:
     def _look_at(self, chunk: Chunk, chosen: pa.Array, name: str) -> pa.Array:
         values = decoded(chunk.batch[name])
         kept = values.take(chosen)
+        self.marks[name].add(
+            chunk.batch[name].take(chosen) if is_mixed(chunk.batch[name]) else kept
+        )
         try:
             if not (is_list(values.type) or is_time(values.type)):
                 text = as_text(kept)

@@ -1,9 +1,11 @@
 """Choosing and ordering rows by their number alone, so that nothing grows with the data."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Rows = NDArray[np.int64]
@@ -49,10 +51,12 @@ def shuffled(positions: Rows, count: int, seed: tuple[int, ...]) -> Rows:
 class Reservoir:
     """An even sample of a stream: of at most `size` rows, however the stream was cut up."""
 
-    def __init__(self, size: int) -> None:
-        self._size, self._seen = size, 0
+    def __init__(self, size: int, text_bytes: float = math.inf) -> None:
+        """With `text_bytes`, the columns are text, and long cells make the sample smaller."""
+        self._size, self._text_bytes, self._seen = size, text_bytes, 0
         self._ranks, self._worst = np.empty(0, np.uint64), np.uint64(2**64 - 1)
         self._parts: list[Sequence[pa.Array]] = []
+        self._bytes = 0
 
     def offer(self, count: int) -> NDArray[np.bool_]:
         """Which of so many new rows to `add`."""
@@ -63,13 +67,21 @@ class Reservoir:
 
     def add(self, columns: Sequence[pa.Array]) -> None:
         self._parts.append(columns)
-        if len(self._ranks) > 2 * self._size:
+        self._bytes += sum(column.nbytes for column in columns)
+        if len(self._ranks) > 2 * self._size or self._bytes > 2 * self._text_bytes:
             self._parts = [self.columns()]
 
     def columns(self) -> list[pa.Array]:
         if len(self._ranks) > self._size:
             self._worst = np.partition(self._ranks, self._size - 1)[self._size - 1]
+        columns = [pa.concat_arrays(x) for x in zip(*self._parts, strict=True)]
+        if self._bytes > self._text_bytes:
+            order = self._ranks.argsort()
+            sizes = np.sum([pc.binary_length(column).to_numpy() for column in columns], 0)
+            if (fitting := sizes[order].cumsum().searchsorted(self._text_bytes)) < len(order):
+                self._worst = min(self._worst, self._ranks[order[fitting]])
         kept = self._ranks <= self._worst
-        columns = [pa.concat_arrays(x).filter(kept) for x in zip(*self._parts, strict=True)]
+        columns = [column.filter(kept) for column in columns]
+        self._bytes = sum(column.nbytes for column in columns)
         self._ranks, self._parts = self._ranks[kept], [columns] if self._parts else []
         return columns

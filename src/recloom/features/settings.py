@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from recloom.data.settings import Section
+from recloom.data.settings import DecimalMark, Section
 
 IntegerType = Literal["int32", "int64"]
 TableRows = Annotated[int, Field(ge=0, lt=2**31)]
@@ -15,6 +15,8 @@ class TargetSettings(Section):
     """The columns to predict, one task each."""
     weight: str = ""
     """A column with each row's weight in the loss and the metrics."""
+    weight_decimal: DecimalMark = "auto"
+    """The decimal mark of that column."""
     group: str = ""
     """A column of users or sessions, for grouped_auc and ndcg."""
 
@@ -44,3 +46,7 @@ class EncodingSettings(Section):
     """The type of ids, from the cache to the kernels: int32 or int64."""
     offset_dtype: IntegerType = "int32"
     """The type of a batch's offsets: int32 or int64."""
+    sort_columns: bool = True
+    """Give the model its inputs by name, not in the file's order. Off for a class of your own."""
+    id_spelling: Literal[1, 2] = 2
+    """How UUIDs, bytes and decimals become ids; 1 is for models of release 0.1."""

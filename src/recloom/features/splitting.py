@@ -9,13 +9,15 @@ from recloom.data.cells.text import as_numpy, as_text, decoded
 from recloom.data.cells.times import is_time
 from recloom.data.chunk import Chunk, Mask
 from recloom.errors import UserError
+from recloom.features.decimals import Marks
 from recloom.features.hashing import wide_hash
 from recloom.features.inference import as_column
+from recloom.features.kinds import Guess
 from recloom.features.roles.amount import Amount
 from recloom.features.roles.base import Role
 from recloom.features.roles.catalog import Column
 from recloom.features.roles.ids import Id
-from recloom.features.roles.numbers import Number
+from recloom.features.roles.numbers import Number, NumberOptions
 from recloom.features.roles.times import Time
 from recloom.features.sample import ColumnSample
 from recloom.features.sampling import Reservoir, held_out
@@ -25,17 +27,22 @@ Split = Callable[[Chunk, int], Mask]  # It is given a chunk, and the number of i
 Chunks = Callable[[], Iterable[Chunk]]
 
 
-def choose_split(settings: SplitSettings, columns: Mapping[str, Column], chunks: Chunks) -> Split:
+def choose_split(
+    settings: SplitSettings,
+    encoding: EncodingSettings,
+    columns: Mapping[str, Column],
+    chunks: Chunks,
+) -> Split:
     """The training seed has no say, so that runs with different seeds can be compared."""
     name, fraction = settings.split_by, settings.valid_fraction
     if not name:
         return lambda chunk, first: held_out(first, len(chunk), fraction)
     column = columns[name]
     if column.kind.is_input:
-        role = _reader(column.kind, name, column)
+        role = column.kind(name, column, encoding, {})
     else:
-        guessed = (_guessed_reader(chunk, name, column) for chunk in chunks())
-        role = next(guessed, _reader(Number, name, column))
+        guessed = (_guessed_reader(chunk, name, column, encoding) for chunk in chunks())
+        role = next(guessed, Number(name, NumberOptions(), encoding, {}))
     if isinstance(role, Id):
         return lambda chunk, _: wide_hash(role.read(chunk)) < np.uint64(fraction * 2**64)
     if isinstance(role, Amount):
@@ -57,21 +64,22 @@ def _cutoff(role: Amount[Any], fraction: float, chunks: Chunks) -> float:
     return float(values[1:][np.abs(later - fraction).argmin()])
 
 
-def _reader(kind: type[Role[Any]], name: str, column: Column) -> Role[Any]:
-    """Make a role that only reads its cells, so the settings of encoding do not matter."""
-    return kind(name, column, EncodingSettings(), {})
-
-
-def _guessed_reader(chunk: Chunk, name: str, column: Column) -> Role[Any]:
+def _guessed_reader(
+    chunk: Chunk, name: str, column: Column, encoding: EncodingSettings
+) -> Role[Any]:
     """A column that the model ignores has no role to go by."""
-    values = decoded(chunk.batch[name])
-    if is_time(values.type) or "format" in column.model_dump(exclude_defaults=True):
-        return _reader(Time, name, column)
-    if found := Time.guess(ColumnSample(name, as_text(values), len(values))):
-        return _reader(Time, name, as_column(found))
-    number = _reader(Number, name, column)
+    values, given = decoded(chunk.batch[name]), column.model_dump(exclude_defaults=True)
+    options: Any = column
+    if is_time(values.type) or "format" in given:
+        return Time(name, options, encoding, {})
+    sample = ColumnSample(name, as_text(values), len(values), marks=Marks(chunk.file_decimal))
+    if found := Time.guess(sample):
+        options = as_column(found)
+        return Time(name, options, encoding, {})
+    sample.marks.add(chunk.batch[name])
+    options = as_column(Number.complete(Guess(Number.name, "", given), sample))
     try:
-        number.read(chunk)
+        (number := Number(name, options, encoding, {})).read(chunk)
     except UserError:
-        return _reader(Id, name, column)
+        return Id(name, column, encoding, {})
     return number

@@ -62,6 +62,10 @@ class Binary(Task[BinaryOptions]):
     typical = 1.0
     gives_probabilities = True
 
+    def __init__(self, column: str, options: BinaryOptions) -> None:
+        super().__init__(column, options)
+        self._seen: set[str] = set()
+
     @classmethod
     def guess(cls, values: Counter[str]) -> Guess:
         counts: Counter[str] = Counter()
@@ -81,7 +85,9 @@ class Binary(Task[BinaryOptions]):
         return Guess(cls.name, reason, {"positive": positive, "negative": negative})
 
     def read(self, chunk: Chunk) -> Floats:
-        return read_classes(chunk, self.column, self.options.positive, self.options.negative)
+        return read_classes(
+            chunk, self.column, self.options.positive, self.options.negative, self._seen
+        )
 
     def baseline(self, moments: Moments) -> Scale:
         if not (moments.zeros and moments.ones):

@@ -35,6 +35,12 @@ class Label(_Options):
     def _with_kind(cls, entry: Any) -> Any:
         return TASKS.with_kind("kind", entry)
 
+    @property
+    def lacks_decimal(self) -> bool:
+        """Whether its kind reads numbers, whose decimal mark is still to be inferred."""
+        takes_one = "decimal" in TASKS[self.kind].Options.model_fields
+        return takes_one and self.model_dump()["decimal"] == "auto"
+
     def task(self, column: str) -> Task[Any]:
         return TASKS[self.kind](column, self)
 

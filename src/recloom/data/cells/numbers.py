@@ -1,5 +1,7 @@
 """Cells as numbers."""
 
+import warnings
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,14 +18,16 @@ from recloom.data.cells.text import (
     matches,
     read_text,
 )
-from recloom.data.chunk import Chunk
+from recloom.data.chunk import Chunk, Mask
+from recloom.data.mixed import is_mixed, typed_apart
 from recloom.data.names import setting
 from recloom.errors import UserError
 
 NUMBER_PATTERN = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _MINUS, _POINT, _ZERO = b"-.0"
 DIGIT_PATTERN = r"\p{N}"
-EITHER_WAY_PATTERN = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # a thousand times more, or not
+WEIGHT = "weight"  # This stands for the section of a column that has no entry of its own.
+_EITHER_WAY_PATTERN = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"  # a thousand times more, or not
 _GROUPERS = {".": r"[,'’\p{Zs}]", ",": r"[.'’\p{Zs}]"}  # noqa: RUF001
 # By decimal mark: any number, and one whose thousands are grouped.
 GROUPED = {m: rf"^[+-]?[1-9]\d{{0,2}}({g}\d{{3}})+(\{m}\d+)?$" for m, g in _GROUPERS.items()}
@@ -33,33 +37,36 @@ WRITTEN = {m: rf"^[+-]?(\d+\{m}?\d*|\{m}\d+)([eE][+-]?\d+)?$|{GROUPED[m]}" for m
 def read_numbers(
     chunk: Chunk, name: str, decimal: str = "auto", words: str = "error", section: str = "columns"
 ) -> NDArray[np.float64]:
-    """Missing numbers are NaN. `section` is where the config has this column's options."""
-    values, types = decoded(chunk.batch[name]), pa.types
-    if types.is_duration(values.type):
-        values = values.cast(pa.duration("us"), safe=False).cast(pa.int64())
-        return as_numpy(pc.divide(values.cast(pa.float64(), safe=False), 1e6))
-    if types.is_integer(values.type) or types.is_floating(values.type):
-        return as_numpy(values.cast(pa.float64(), safe=False))
-    # `read_text` would take 1.000 for 1.
-    written = values.type in (pa.string(), pa.large_string(), pa.string_view())
-    text = values.cast(pa.large_string()) if written else read_text(chunk, name)
-    mark = chunk.style.decimals.get(name, chunk.style.decimal) if decimal == "auto" else decimal
-    if (mark == "." or b"." not in content_of(text)) and (plain := plain_numbers(text)) is not None:
+    """Missing numbers are NaN. `section` is where the config has this column's options.
+
+    With the decimal mark "auto", each cell shows its own. 1.234 then has a point, and 1,234 is
+    refused.
+    """
+    if is_mixed(values := chunk.batch[name]):
+        typed, text = typed_apart(values, "number")
+        parsed = read_numbers(chunk.with_column(name, text), name, decimal, words, section)
+        return np.where(as_numpy(typed.is_valid()), as_numpy(typed), parsed)
+    if (numbers := _typed_numbers(decoded(values))) is not None:
+        return numbers
+    text = written_text(values)
+    text = read_text(chunk, name) if text is None else text
+    points_are_plain = decimal == "." or (decimal == "auto" and chunk.file_decimal == ".")
+    if (points_are_plain or b"." not in content_of(text)) and (
+        plain := plain_numbers(text)
+    ) is not None:
         return plain
 
-    text = pc.replace_substring(pc.utf8_trim_whitespace(text).fill_null(""), MINUS_SIGN, "-")
-    if decimal == "auto":
-        mark = _decimal_mark(chunk, name, text, section)
-    if (grouped := matches(text, GROUPED[mark])).any():
-        text = pc.if_else(grouped, pc.replace_substring_regex(text, _GROUPERS[mark], ""), text)
-    if mark == ",":  # a semicolon makes any point that is left fail to parse
-        text = pc.replace_substring(pc.replace_substring(text, ".", ";"), ",", ".")
+    text, mark = tidied(text), "." if decimal == "auto" else decimal
+    if decimal == "auto" and (commas := _own_commas(chunk, name, text, section)).any():
+        text = pc.if_else(commas, _with_point(text, ","), _with_point(text, "."))
+    else:
+        text = _with_point(text, mark)
     good, has_digit = matches(text, NUMBER_PATTERN), matches(text, DIGIT_PATTERN)
     # "12 kg" is a number that would be lost.
     if (bad := ~good & (has_digit if words == "missing" else ~is_missing(text))).any():
         other, either = "," if mark == "." else ".", matches(text, r"^[^\pL]*$")
         options = (
-            [setting(name, other, "decimal", section)] * bool(either[bad.argmax()])
+            [mark_setting(name, other, section)] * bool(either[bad.argmax()])
             if has_digit[bad.argmax()]
             else [setting(name, "missing", "words")] * (section == "columns")
         )
@@ -67,6 +74,77 @@ def read_numbers(
         problem = f"is not a plain number with the decimal mark {mark!r}. Mend or empty the cell"
         raise chunk.bad(name, bad, ", or ".join([problem, *options]).replace("or --", "or add --"))
     return as_numpy(pc.if_else(good, text, None).cast(pa.float64()))
+
+
+def _typed_numbers(values: pa.Array) -> NDArray[np.float64] | None:
+    """No decimal mark applies to these."""
+    if pa.types.is_duration(values.type):
+        values = values.cast(pa.duration("us"), safe=False).cast(pa.int64())
+        return as_numpy(pc.divide(values.cast(pa.float64(), safe=False), 1e6))
+    if pa.types.is_decimal(values.type):
+        # Arrow's direct conversion does not always give the nearest float.
+        return as_numpy(values.cast(pa.large_string()).cast(pa.float64()))
+    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+        return as_numpy(values.cast(pa.float64(), safe=False))
+    return None
+
+
+def written_text(values: pa.Array) -> pa.Array | None:
+    """Give the cells that are stored as text, untouched: `as_text` would take 1.000 for 1."""
+    values = typed_apart(values, "number")[1] if is_mixed(values) else decoded(values)
+    is_text = values.type in (pa.string(), pa.large_string(), pa.string_view())
+    return values.cast(pa.large_string()) if is_text else None
+
+
+def tidied(text: pa.Array) -> pa.Array:
+    return pc.replace_substring(pc.utf8_trim_whitespace(text).fill_null(""), MINUS_SIGN, "-")
+
+
+def marks_shown(text: pa.Array) -> tuple[Mask, Mask, Mask]:
+    """Say which cells can only have a decimal point, which only a comma, and which either."""
+    point, comma = (matches(text, WRITTEN[mark]) for mark in ".,")
+    # In 1 234,567 the comma could pass for one more separator of thousands, but it is not one.
+    last_point, last_comma = (matches(text, rf"\d[^\d.,]\d+\{mark}\d+$") for mark in ".,")
+    return (
+        point & (~comma | last_point),
+        comma & (~point | last_comma),
+        matches(text, _EITHER_WAY_PATTERN),
+    )
+
+
+def _own_commas(chunk: Chunk, name: str, text: pa.Array, section: str) -> Mask:
+    """Find the cells that show a decimal comma, and object to those that could have either mark."""
+    _, commas, doubtful = marks_shown(text)
+    if (refused := doubtful & matches(text, ",")).any():
+        raise UserError(chunk.describe(name, refused, in_two_ways(name, section)))
+    if doubtful.any() and (commas.any() or chunk.file_decimal != "."):
+        warnings.warn(
+            f"Column {name!r} has cells such as 1.234, in rows that may have decimal commas. The "
+            "point is read as the decimal mark. If it groups thousands, add "
+            f"{mark_setting(name, ',', section)}.",
+            stacklevel=1,
+        )
+    return commas
+
+
+def _with_point(text: pa.Array, mark: str) -> pa.Array:
+    """Rewrite numbers that have this decimal mark as programs write them."""
+    if (grouped := matches(text, GROUPED[mark])).any():
+        text = pc.if_else(grouped, pc.replace_substring_regex(text, _GROUPERS[mark], ""), text)
+    if mark == ",":  # A semicolon makes any point that is left fail to parse.
+        text = pc.replace_substring(pc.replace_substring(text, ".", ";"), ",", ".")
+    return text
+
+
+def mark_setting(name: str, mark: str, section: str) -> str:
+    if section == WEIGHT:
+        return f"--set data.weight_decimal={mark}"
+    return setting(name, mark, "decimal", section)
+
+
+def in_two_ways(name: str, section: str) -> str:
+    options = " or ".join(mark_setting(name, mark, section) for mark in ".,")
+    return f"can be read in two ways. Name the decimal mark, with {options}"
 
 
 @loop
@@ -105,36 +183,21 @@ def plain_numbers(text: pa.Array) -> NDArray[np.float64] | None:
     try:
         # Arrow tries every cell before it reports a failure, and each failure is slow.
         text[:64].cast(pa.float64())
-        return as_numpy(text.cast(pa.float64()))
+        numbers = as_numpy(text.cast(pa.float64()))
     except pa.ArrowInvalid:
         return None
+    # Arrow also takes "-nan" and "nan(1)", which must not pass only when all other cells are plain.
+    return numbers if is_missing(text.filter(np.isnan(numbers)).drop_null()).all() else None
 
 
 def shown_mark(text: pa.Array) -> str:
     """The decimal mark of most cells that can be read in only one way; empty if there are none."""
-    point, comma = (matches(text, WRITTEN[mark]) for mark in ".,")
-    points, commas = np.count_nonzero(point & ~comma), np.count_nonzero(comma & ~point)
+    points, commas, _ = map(np.count_nonzero, marks_shown(text))
     return "," if commas > points else "." if points else ""
 
 
-def _decimal_mark(chunk: Chunk, name: str, text: pa.Array, section: str) -> str:
-    style = chunk.style
-    if mark := style.decimals.get(name) or shown_mark(text):
-        return style.decimals.setdefault(name, mark)
-    doubtful = matches(text, EITHER_WAY_PATTERN)
-    commas = doubtful & matches(text, ",")
-    if style.decimal == "," or not doubtful.any():
-        return style.decimal or "."
-    # Beside 987, and in a file with semicolons, 1.234 may well be more than a thousand.
-    if not commas.any() and (style.decimal or not matches(text, r"^[+-]?\d+$").any()):
-        return "."
-    options = [setting(name, mark, "decimal", section) for mark in ".,"]
-    problem = f"can be read in two ways. Name the decimal mark, with {' or '.join(options)}"
-    raise UserError(chunk.describe(name, commas if commas.any() else doubtful, problem))
-
-
-def read_weights(chunk: Chunk, name: str) -> NDArray[np.float32]:
-    weights = read_numbers(chunk, name)
+def read_weights(chunk: Chunk, name: str, decimal: str = "auto") -> NDArray[np.float32]:
+    weights = read_numbers(chunk, name, decimal, section=WEIGHT)
     if (bad := ~((weights >= 0) & (weights < 1e30))).any():
         raise chunk.bad(name, bad, "is not a weight. Give each row a finite number, 0 or more")
     return weights.astype(np.float32)

@@ -9,6 +9,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from recloom.data.chunk import Chunk
+from recloom.data.mixed import is_mixed, unmixed
+
+# The newest way of spelling ids. A model keeps the way that it was trained with. In the first, a
+# UUID was hex if Arrow stored it, bytes were escaped if Python did, and a zero could be 0E-18.
+SPELLING = 2
 
 # In numbers, times and labels only. As an id, "NA" is as good a value as any other.
 MISSING_WORDS = (
@@ -18,22 +23,25 @@ MISSING_WORDS = (
 MINUS_SIGN = "\N{MINUS SIGN}"
 _MISSING = pa.array(MISSING_WORDS, pa.large_string())
 _BOOLEANS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
+_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _EXPONENT_PATTERN = r"^-?\d(\.\d+)?[eE]\+\d+$"  # hex never has the sign
 
 
-def read_text(chunk: Chunk, name: str) -> pa.Array:
+def read_text(chunk: Chunk, name: str, spelling: int = SPELLING) -> pa.Array:
     try:
-        return as_text(chunk.batch[name])
+        return as_text(chunk.batch[name], spelling)
     except pa.ArrowException:
         raise chunk.wrong_type(name, "a single value") from None
 
 
-def as_text(values: pa.Array) -> pa.Array:
+def as_text(values: pa.Array, spelling: int = SPELLING) -> pa.Array:
     """Trimmed text: the same for 7, 7.0 and "7.0", and for True and "TRUE". Missing is empty."""
-    values = decoded(values)
-    if pa.types.is_floating(values.type):
+    is_uuid, values = isinstance(values.type, pa.UuidType) and spelling > 1, decoded(values)
+    if is_uuid:
+        values = _with_dashes(values)
+    elif pa.types.is_floating(values.type):
         values = _whole_as_integers(values, values.cast(pa.float64()))
-    elif pa.types.is_fixed_size_binary(values.type) or pa.types.is_binary(values.type):
+    elif pa.types.is_fixed_size_binary(values.type) or values.type in _BYTES:
         values = _from_bytes(values)
     text = values if values.type == pa.large_string() else values.cast(pa.large_string())
     text = text.fill_null("") if text.null_count else text
@@ -47,6 +55,8 @@ def as_text(values: pa.Array) -> pa.Array:
     if b"e+" in content or b"E+" in content:  # as R writes 100000
         written = pc.if_else(matches(text, _EXPONENT_PATTERN), text, "0.5")
         text = _whole_as_integers(text, written.cast(pa.float64()))
+    if b"0E-" in content and spelling > 1:  # A decimal's zero is written so.
+        text = pc.replace_substring_regex(text, r"^0E-\d+$", "0")
     if MINUS_SIGN.encode() in content:
         text = pc.replace_substring_regex(text, rf"^{MINUS_SIGN}([\d.,]+)$", r"-\1")
     if not content.isascii() and not unicodedata.is_normalized("NFC", content.decode()):
@@ -58,22 +68,31 @@ def as_text(values: pa.Array) -> pa.Array:
 def decoded(values: pa.Array) -> pa.Array:
     if isinstance(values, pa.ExtensionArray):
         return values.storage
-    return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+    return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else unmixed(values)
+
+
+def _with_dashes(uuids: pa.Array) -> pa.Array:
+    """Write UUIDs as Python and databases do."""
+    cells = (None if cell is None else cell.hex() for cell in uuids.to_pylist())
+    digits = pa.array(cells, pa.large_string(), size=len(uuids))
+    return pc.replace_substring_regex(digits, "^(.{8})(.{4})(.{4})(.{4})", r"\1-\2-\3-\4-")
+
+
+def bytes_as_text(cell: bytes) -> str:
+    """Old writers store text as bytes. Bytes that are not text, such as a hash's, become hex."""
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        return cell.hex()
 
 
 def _from_bytes(values: pa.Array) -> pa.Array:
-    """Old writers store text as bytes. Bytes that are not text, such as a UUID's, become hex."""
-
-    def spelt(cell: bytes) -> str:
-        try:
-            return cell.decode()
-        except UnicodeDecodeError:
-            return cell.hex()
-
     try:
         return values.cast(pa.large_binary()).cast(pa.large_string())
     except pa.ArrowInvalid:
-        return pa.array([spelt(cell or b"") for cell in values.to_pylist()], pa.large_string())
+        return pa.array(
+            [bytes_as_text(cell or b"") for cell in values.to_pylist()], pa.large_string()
+        )
 
 
 def _whole_as_integers(values: pa.Array, floats: pa.Array) -> pa.Array:
@@ -103,15 +122,23 @@ def content_of(text: pa.Array) -> bytes:
     return bytes(memoryview(data)[bounds[0] : bounds[-1]])
 
 
-def rounded_ids(values: pa.Array, text: pa.Array) -> NDArray[np.bool_] | None:
-    """Which ids went through a float that could not hold all of their digits, if any did."""
-    if pa.types.is_floating((values := decoded(values)).type):
+def rounded_floats(values: pa.Array) -> NDArray[np.bool_] | None:
+    """Say which ids are stored in a float that cannot hold all of their digits, if any are."""
+    if is_mixed(values):
+        lost = as_numpy(values.field("lost_digits"))
+    elif pa.types.is_floating((values := decoded(values)).type):
         digits = {16: 11, 32: 24, 64: 53}[values.type.bit_width]
         lost = np.abs(as_numpy(values.cast(pa.float64()))) > 2.0**digits
-    elif b"+" in content_of(text):
-        lost = matches(text, r"^-?\d\.\d+[eE]\+(1[5-9]|[2-9]\d)$")
     else:
         return None
+    return lost if lost.any() else None
+
+
+def rounded_text(text: pa.Array) -> NDArray[np.bool_] | None:
+    """Say the same of ids that a spreadsheet has written with an exponent."""
+    if b"+" not in content_of(text):
+        return None
+    lost = matches(text, r"^-?\d\.\d+[eE]\+(1[5-9]|[2-9]\d)$")
     return lost if lost.any() else None
 
 

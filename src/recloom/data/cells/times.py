@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from recloom.data.cells.numbers import plain_numbers
 from recloom.data.cells.text import MISSING_WORDS, as_numpy, decoded, read_text
 from recloom.data.chunk import Chunk
+from recloom.data.mixed import is_mixed, typed_apart
 from recloom.data.names import setting
 from recloom.errors import UserError
 
@@ -53,6 +54,10 @@ def is_time(type: pa.DataType) -> bool:
 
 def read_times(chunk: Chunk, name: str, format: str) -> NDArray[np.float64]:
     """Missing times are NaN."""
+    if is_mixed(chunk.batch[name]):
+        typed, text = typed_apart(chunk.batch[name], "seconds")
+        parsed = read_times(chunk.with_column(name, text), name, format)
+        return np.where(as_numpy(typed.is_valid()), _to_milliseconds(as_numpy(typed)), parsed)
     if is_time((values := decoded(chunk.batch[name])).type):
         return _seconds(values)
     text = read_text(chunk, name)
@@ -68,7 +73,9 @@ def read_times(chunk: Chunk, name: str, format: str) -> NDArray[np.float64]:
             problem = f"is among dates that {which_order(name)}"
             raise UserError(chunk.describe(name, codes == code, problem)) from None
         except ValueError:
-            seconds[code] = np.inf
+            # Arrow knows a few more spellings. A cell that it takes alone must be taken anywhere.
+            alone = None if "%" in format else _quickly(encoded.dictionary[code : code + 1])
+            seconds[code] = np.inf if alone is None else alone[0]
     if (bad := np.isinf(times := seconds.take(codes))).any():
         how = "" if format == "auto" else f" in the format {format}"
         option = setting(name, "%d.%m.%Y", "format")
@@ -147,4 +154,5 @@ def parse_time(cell: str, format: str) -> float:
     ahead = (-ahead if parts.get("sign") == "-" else ahead) + 3600 * _ZONES[parts.get("zone", "")]
     if (second := float(parts.get("second", "0").replace(",", "."))) >= 61:
         raise ValueError
-    return round(calendar.timegm(moment.timetuple()) + second - ahead, 3)
+    microseconds = (calendar.timegm(moment.timetuple()) - ahead) * 10**6 + round(second * 1e6)
+    return float(_to_milliseconds(np.array(microseconds / 1e6)))

@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from recloom._io.files import is_systems_fault
+from recloom.data import limits
 from recloom.data.chunk import Place, Skipped
 from recloom.data.formats.base import Candidate, Format
+from recloom.data.names import setting
 from recloom.errors import UserError
 
-CHUNK_CELLS = 1 << 20
+CHUNK_ROWS, CHUNK_CELLS = 1 << 16, 1 << 20
+# A file can be thousands of times smaller than its rows, so these two count what is unpacked.
+CHUNK_BYTES, _VALUE_BYTES = 64 << 20, 16
+# Shorter lists can be read, and are then refused or skipped row by row.
+_HOPELESS_LIST = 10 * limits.LIST_IDS
 
 
 class Parquet(Format):
@@ -29,23 +38,65 @@ class Parquet(Format):
         self, positions: Sequence[int], skipped: Skipped
     ) -> Iterator[tuple[list[pa.Array], Place]]:
         names, before = [self.names[position] for position in positions], 0
-        size = min(1 << 16, max(1, CHUNK_CELLS // len(names)))
+        fitting = min(CHUNK_ROWS, CHUNK_CELLS // len(names), CHUNK_BYTES / self._row_bytes(names))
+        size = max(1, int(fitting))
         with self._opened() as file:
             for batch in file.iter_batches(size, columns=names):
                 yield batch.select(names).columns, self._place(before)
                 before += batch.num_rows
 
+    def _row_bytes(self, names: Sequence[str]) -> float:
+        """Estimate an unpacked row's size, in the row group in which it is largest."""
+        with self._opened() as file:
+            metadata, paths = file.metadata, file.reader.column_paths
+        wanted = set(names)
+        leaves = [leaf for leaf, path in enumerate(paths) if path[0] in wanted]
+        largest = 1.0
+        for number in range(metadata.num_row_groups):
+            group, total = metadata.row_group(number), 0.0
+            for leaf in leaves if group.num_rows else ():
+                column = group.column(leaf)
+                values = column.num_values / group.num_rows
+                if values > _HOPELESS_LIST:
+                    name = paths[leaf][0]
+                    raise UserError(
+                        f"{self._path}: column {name!r} has lists of {values:,.0f} ids, and the "
+                        f"limit is {limits.LIST_IDS:,}. Keep their latest ones, or train with "
+                        f"{setting(name, 'ignored')}."
+                    )
+                stored = column.total_uncompressed_size
+                total += stored / group.num_rows + values * _VALUE_BYTES
+                # Text that is stored once, in a dictionary, is repeated in each row that has it.
+                repeated = column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page
+                if repeated and stored * column.num_values > CHUNK_BYTES / len(leaves):
+                    total += values * self._longest_entry(metadata, number, leaf)
+            largest = max(largest, total)
+        return largest
+
+    def _longest_entry(self, metadata: pq.FileMetaData, group: int, leaf: int) -> int:
+        """A single row, read as a dictionary, brings all of the dictionary with it."""
+        with self._opened(metadata=metadata, read_dictionary=[leaf]) as file:
+            batches = file.reader.iter_batches(1, [group], [leaf], use_threads=False)
+            values = next(batches).column(0)
+        while not isinstance(values, pa.DictionaryArray):
+            if not hasattr(values, "values"):  # No role reads such a type.
+                return 0
+            values = values.values
+        return int(pc.max(pc.binary_length(values.dictionary)).as_py() or 0)
+
     def _place(self, before: int) -> Place:
         return lambda row: f"{self._path}, row {before + row + 1}"
 
     @contextmanager
-    def _opened(self) -> Iterator[pq.ParquetFile]:
+    def _opened(self, **more: Any) -> Iterator[pq.ParquetFile]:
         # Without these, Arrow would hold whole row groups, and take a path for a URL.
         options = {"pre_buffer": False, "buffer_size": 1 << 16, "page_checksum_verification": True}
         try:
-            with self._path.open("rb") as stream, pq.ParquetFile(stream, **options) as file:
+            with self._path.open("rb") as stream, pq.ParquetFile(stream, **options, **more) as file:
                 yield file
         except (pa.ArrowException, OSError) as error:
+            if is_systems_fault(error):
+                raise
             raise UserError(
                 f"{self._path} is a damaged Parquet file ({error}). Write it again."
             ) from None

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from recloom._io.files import is_systems_fault
 from recloom.data import limits
 from recloom.errors import UserError
 
@@ -73,7 +74,7 @@ class TextFile:
                 while piece := stream.read(size):
                     yield piece
             except (pa.ArrowException, OSError) as error:
-                if codec is None:
+                if codec is None or is_systems_fault(error):
                     raise
                 raise UserError(
                     f"{self.path} is a damaged or incomplete {codec} file ({error}). Fetch it "

@@ -76,6 +76,11 @@ class Role(Kind[OptionsT]):
         return None
 
     @classmethod
+    def leaves_open(cls, options: OptionsT) -> bool:
+        """Say whether a config leaves `complete` anything to fill in."""
+        return not options.model_fields_set >= set(cls.inferred_options)
+
+    @classmethod
     def complete(cls, configured: Guess, sample: ColumnSample) -> Guess:
         """Fill in what a config has left open about a column."""
         return configured

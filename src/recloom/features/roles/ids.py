@@ -43,7 +43,7 @@ class Id(Lookup[TableOptions]):
         return configured
 
     def read(self, chunk: Chunk) -> pa.Array:
-        return read_ids(chunk, self.column)
+        return read_ids(chunk, self.column, self.settings.id_spelling)
 
     def ids(self, chunk: Chunk, rows: Mask) -> tuple[pa.Array, Mask]:
         return self.read(chunk), rows

@@ -84,7 +84,7 @@ class List(Lookup[ListOptions]):
         """A list that repeats another column's ids, as a history does, shares its table."""
         owners = [
             sample
-            for name, sample in samples.items()
+            for name, sample in sorted(samples.items())
             if guesses[name].kind == "id" and not guesses[name].options.get("table")
         ]
         shared = {}
@@ -100,7 +100,7 @@ class List(Lookup[ListOptions]):
         return shared
 
     def read(self, chunk: Chunk) -> tuple[pa.Array, Integers]:
-        return read_lists(chunk, self.column, self.options.separator)
+        return read_lists(chunk, self.column, self.options.separator, self.settings.id_spelling)
 
     def ids(self, chunk: Chunk, rows: Mask) -> tuple[pa.Array, Mask]:
         ids, lengths = self.read(chunk)

@@ -32,7 +32,7 @@ _DECORATED_NUMBER = r"^-?(\p{Sc} ?[\d.,]+|[\d.,]+ ?[\p{Sc}%]|\d+[.,]\d+ ?\pL{1,4
 
 class NumberOptions(Section):
     decimal: DecimalMark = "auto"
-    """number: the decimal mark. The other of the two may group thousands."""
+    """number: the decimal mark; the other may group thousands. With auto, 1,234 is refused."""
     words: Literal["error", "missing"] = "error"
     """number: whether a word is an error, or missing."""
 
@@ -49,7 +49,19 @@ class Number(Amount[NumberOptions]):
     @classmethod
     def guess(cls, sample: ColumnSample) -> Guess | None:
         written = _written_number(sample.name, sample.text, sample.semicolons)
-        return written or _plain_number(sample.name, sample.text, sample.first_word)
+        found = written or _plain_number(sample.name, sample.text, sample.first_word)
+        return found and cls.complete(found, sample)
+
+    @classmethod
+    def leaves_open(cls, options: NumberOptions) -> bool:
+        return options.decimal == "auto"
+
+    @classmethod
+    def complete(cls, configured: Guess, sample: ColumnSample) -> Guess:
+        if configured.options.get("decimal", "auto") != "auto":
+            return configured
+        decimal = sample.marks.decide(sample.name)
+        return configured._replace(options={**configured.options, "decimal": decimal})
 
     def read(self, chunk: Chunk) -> Floats:
         return read_numbers(chunk, self.column, self.options.decimal, self.options.words)

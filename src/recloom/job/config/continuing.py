@@ -12,7 +12,7 @@ from recloom.data.settings import Section
 from recloom.errors import UserError, suggest
 from recloom.features.kinds import Kind
 from recloom.features.roles.ignored import Ignored
-from recloom.job.config.reading import check_reading_only, read_config
+from recloom.job.config.reading import check_reading_only, read_config, warn_of_unused_options
 from recloom.job.config.stages import (
     Config,
     JobSections,
@@ -28,7 +28,7 @@ _FREE_ON_RESUME = (
 )
 # Turned on later, it could not describe a best model from before.
 _FIXED_ALL_THE_SAME = ("run.predictions",)
-_FIXED_BY_WEIGHTS = ("data.labels", "data.bins", "labels", "columns", "model")
+_FIXED_BY_WEIGHTS = ("data.labels", "data.bins", "data.id_spelling", "labels", "columns", "model")
 _NOT_IN_WEIGHTS = ("model.dropout", "model.init_scale")
 # These describe the training files alone.
 _UNSET_FOR_SCORING = {"skip_lines": 0, "bad_rows": "error"}
@@ -74,6 +74,7 @@ def scoring_config(
         if unknown := getattr(config, title).keys() - (known := getattr(trained, title)).keys():
             name = min(unknown)
             raise UserError(f"The model has no {title[:-1]} {name!r}. {suggest(name, known)}")
+    warn_of_unused_options(config, trained)
     with reading(model.folder):
         return as_scoring_config(config)
 
@@ -101,10 +102,13 @@ def check_resumable(
             if digest != old_digest:
                 how = "has changed" if file == old else f"is not the same data as {old}"
                 raise UserError(f"Cannot resume {folder}: the {title} file {file} {how}. {fix}")
+    before = _flat(stored)
     changes = [
         text
         for key, text in _changes(stored, config)
-        if not _under(key, _FREE_ON_RESUME) or _under(key, _FIXED_ALL_THE_SAME)
+        if (not _under(key, _FREE_ON_RESUME) or _under(key, _FIXED_ALL_THE_SAME))
+        # Format 1 stored no decimal marks, so these have only now been inferred.
+        and not (key[-1].endswith("decimal") and before.get(key) == "auto")
     ]
     if changes:
         raise UserError(f"Cannot resume {folder}: {'; '.join(changes)}. {fix}")

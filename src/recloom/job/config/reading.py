@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ from pydantic import BaseModel, ValidationError
 
 from recloom.data.settings import ReadSettings
 from recloom.errors import UserError, suggest
+from recloom.features.kinds import Catalog, in_words
 from recloom.features.roles.catalog import ROLES, Column
 from recloom.job.config.sections import RunSettings
-from recloom.job.config.stages import CONFIG_VERSION, SECTIONS, Config
+from recloom.job.config.stages import CONFIG_VERSION, SECTIONS, Config, ModelSections
 from recloom.tasks.catalog import TASKS, Label
 
 Key = tuple[str, ...]
@@ -55,7 +57,7 @@ def check_reading_only(assignments: Iterable[str], flags: Iterable[str]) -> None
     of_files, of_columns, of_labels = ReadSettings.model_fields, ROLES.spelling(), TASKS.spelling()
     for key in (*(_parse_assignment(text)[0] for text in assignments), *map(_parse_key, flags)):
         match key:
-            case ("data", name) if name in (*of_files, "weight", "group"):
+            case ("data", name) if name in (*of_files, "weight", "weight_decimal", "group"):
                 pass
             case ("columns", _, name) if name in of_columns:
                 pass
@@ -66,8 +68,33 @@ def check_reading_only(assignments: Iterable[str], flags: Iterable[str]) -> None
             case _:
                 raise UserError(
                     f"{'.'.join(key)} cannot change in a trained model. These can: the data "
-                    f"settings {', '.join(of_files)}, weight and group; a column's "
-                    f"{', '.join(of_columns)}; a label's {', '.join(of_labels)}; and metrics."
+                    f"settings {', '.join(of_files)}, weight, weight_decimal and group; a "
+                    f"column's {', '.join(of_columns)}; a label's {', '.join(of_labels)}; and "
+                    "metrics."
+                )
+
+
+def warn_of_unused_options(config: ModelSections, known: ModelSections | None = None) -> None:
+    """Warn of options that belong to another role or kind, unless `known` had them already."""
+    sections: list[tuple[str, Mapping[str, Any], Catalog[Any]]] = [
+        ("columns", config.columns, ROLES),
+        ("labels", config.labels, TASKS),
+    ]
+    for title, entries, catalog in sections:
+        main = _BY_COLUMN[title][1]
+        for name, entry in entries.items():
+            kind = catalog[getattr(entry, main)]
+            # A column is often ignored for one run only, and `split_by` may still read it.
+            is_read = getattr(kind, "is_input", True)
+            if not is_read or (known and getattr(known, title)[name] == entry):
+                continue
+            given = entry.model_dump(exclude_defaults=True, exclude={main})
+            for key in sorted(given.keys() - kind.Options.model_fields.keys()):
+                takers = in_words(x.name for x in catalog.values() if key in x.Options.model_fields)
+                warnings.warn(
+                    f"{title}.{name}.{key} has no effect: it is for the {main} {takers}, and "
+                    f"{name!r} has the {main} {kind.name}. Remove it, or change the {main}.",
+                    stacklevel=1,
                 )
 
 

@@ -27,7 +27,9 @@ from recloom.job.config.sections import (
 from recloom.tasks.base import Task
 from recloom.tasks.catalog import Label
 
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
+# In a config of version 1, each newer key takes the value that gives that release's behaviour.
+_AS_IN_VERSION_1 = {"data": {"sort_columns": False, "id_spelling": 1}}
 # These sections have fixed keys, unlike [labels] and [columns], and are written in this order.
 SECTIONS: dict[str, type[Section]] = {
     "data": DataSettings,
@@ -41,12 +43,23 @@ SECTIONS: dict[str, type[Section]] = {
 
 
 class ModelSections(Section):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     data: DataSettings = DataSettings()
     labels: dict[str, Label] = Field(default={})
     columns: dict[str, Column] = Field(default={})
     model: ModelSettings = ModelSettings()
     metrics: MetricsSettings = MetricsSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or values.get("version") != 1:
+            return values
+        values = values | {"version": CONFIG_VERSION}
+        for title, earlier in _AS_IN_VERSION_1.items():
+            if isinstance(section := values.get(title, {}), dict):
+                values[title] = earlier | section
+        return values
 
 
 class JobSections(ModelSections):
@@ -75,7 +88,7 @@ class KnownModel(ModelSections):
 
     @property
     def targets(self) -> TargetReader:
-        return TargetReader(self.tasks, self.data.weight, self.data.group)
+        return TargetReader(self.tasks, self.data.weight, self.data.group, self.data.weight_decimal)
 
 
 class ResolvedConfig(KnownModel, JobSections):

@@ -10,6 +10,7 @@ import torch
 
 from recloom._io.table_writer import is_csv, table_writer
 from recloom.data.chunk import Chunk, Skipped
+from recloom.data.mixed import unmixed
 from recloom.data.source import open_sources
 from recloom.errors import UserError
 from recloom.job.forward import measure
@@ -48,7 +49,10 @@ class FileScorer:
             raise UserError(f"--keep {min(clash)} has the name of a score column. Rename it.")
         batches = (
             pa.record_batch(
-                [*chunk.batch.select(keep).columns, *saved.scores(saved.encode(chunk)).T],
+                [
+                    *map(unmixed, chunk.batch.select(keep).columns),
+                    *saved.scores(saved.encode(chunk)).T,
+                ],
                 keep + names,
             )
             for chunk in self._chunks(files, dict.fromkeys(keep, "to keep"))

@@ -75,7 +75,8 @@ class SavedModel:
     def unseen(self) -> dict[str, float]:
         """Give, by column, the share of the ids so far that have no row of their own."""
         with self._lock:
-            return {column: self._unseen[column] / ids for column, ids in self._ids.items()}
+            read = [column for column in self.config.columns if self._ids[column]]
+            return {column: self._unseen[column] / self._ids[column] for column in read}
 
     def unfamiliar(self) -> dict[str, float]:
         """Give the columns in which nearly every id so far was unknown, and that share.

@@ -40,7 +40,7 @@ class Scorer:
     @property
     def columns(self) -> list[str]:
         """The columns that the model reads."""
-        return list(self._saved.encoder.roles)
+        return [name for name in self._saved.config.columns if name in self._saved.encoder.roles]
 
     def score(self, rows: Any) -> dict[str, NDArray[np.float64]]:
         """By label, each row's probability or, for regression, its amount.
@@ -49,7 +49,7 @@ class Scorer:
             rows: A pandas or Polars DataFrame, an Arrow table, or a list of dicts. Columns that
                 the model does not read may be there or not.
         """
-        table = table_of(rows, columns := self.columns)
+        table = table_of(rows, columns := self.columns, self._saved.config.data.id_spelling)
         if (missing := set(columns) - set(table.column_names)) and len(rows):
             raise UserError(
                 f"The rows have no column {min(missing)!r} for the model to read. Add it, with "

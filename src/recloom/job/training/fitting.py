@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow.parquet as pq
 import torch
 
+from recloom._io.files import naming
 from recloom.artifact.run_folder import check_run_folder
 from recloom.data.formats.objects import table_of
 from recloom.errors import UserError
@@ -47,13 +48,17 @@ def fit(
     folder = Path(out)
     check_run_folder(folder, resume)
     with tempfile.TemporaryDirectory(prefix="recloom-") as scratch:
-        flags = {
-            **(settings or {}),
-            "data.train": _as_files(data, Path(scratch, "data")),
-            "data.valid": None if valid is None else _as_files(valid, Path(scratch, "valid")),
-            "data.labels": [labels] if isinstance(labels, str) else list(labels),
+        paths = {
+            "data.train": _paths_of(data, Path(scratch, "data")),
+            "data.valid": None if valid is None else _paths_of(valid, Path(scratch, "valid")),
         }
-        job = TrainingJob(job_config(folder, resume, None, (), flags), folder, resume, _Listener())
+        names = [labels] if isinstance(labels, str) else list(labels)
+        flags = {**(settings or {}), **paths, "data.labels": names}
+        config = job_config(folder, resume, None, (), flags)
+        for rows, name in ((data, "data"), (valid, "valid")):
+            if not (_are_paths(rows) or (rows is None and name == "valid")):
+                _write_rows(rows, Path(scratch, name), config.data.id_spelling)
+        job = TrainingJob(config, folder, resume, _Listener())
         if job.place.ranks > 1:
             raise UserError("fit() trains in one process. For several, use `recloom train`.")
         threads = torch.get_num_threads()
@@ -67,14 +72,23 @@ def fit(
     return Scorer(folder)
 
 
-def _as_files(data: Any, scratch: Path) -> list[str]:
+def _are_paths(data: Any) -> bool:
     entries = data if isinstance(data, list | tuple) else [data]
-    if entries and all(isinstance(entry, str | os.PathLike) for entry in entries):
-        return [os.fspath(entry) for entry in entries]
-    if not (table := table_of(data)).num_rows:
-        raise UserError(f"`{scratch.name}` has no rows. Give it some.")
-    pq.write_table(table, scratch)
-    return [str(scratch)]
+    return bool(entries) and all(isinstance(entry, str | os.PathLike) for entry in entries)
+
+
+def _paths_of(data: Any, scratch: Path) -> list[str]:
+    """Rows that are in memory will be written to `scratch`."""
+    if not _are_paths(data):
+        return [str(scratch)]
+    return [os.fspath(entry) for entry in (data if isinstance(data, list | tuple) else [data])]
+
+
+def _write_rows(rows: Any, path: Path, id_spelling: int) -> None:
+    if not (table := table_of(rows, spelling=id_spelling)).num_rows:
+        raise UserError(f"`{path.name}` has no rows. Give it some.")
+    with naming(path):
+        pq.write_table(table, path)
 
 
 class _Listener:

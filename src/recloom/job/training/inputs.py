@@ -7,14 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recloom.data.cache import Cache, digest, discard, usual_folder
+from recloom.data.cells.numbers import WEIGHT
 from recloom.data.chunk import Skipped
 from recloom.data.source import Source, open_sources
 from recloom.errors import UserError
 from recloom.features.inference import CONFIGURED, Findings, infer
 from recloom.features.roles.catalog import Column, make_roles
 from recloom.features.roles.ignored import Ignored
+from recloom.job.config.reading import warn_of_unused_options
 from recloom.job.config.sections import RunSettings
 from recloom.job.config.stages import Config, ModelSections, ResolvedConfig
+from recloom.models.catalog import MODELS
 from recloom.tasks.catalog import guess_label
 
 
@@ -37,6 +40,7 @@ def open_inputs(config: Config) -> Inputs:
     }
     cache = _open_cache(config.run)
     resolved, reasons = _resolve(config, _findings(config, train, digests["train"], cache))
+    warn_of_unused_options(resolved)
     roles = make_roles(resolved.columns, resolved.data, {})
     for role in roles.values():
         role.check(roles)
@@ -79,7 +83,21 @@ def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str,
             labels[name], reasons[name] = config.labels[name], CONFIGURED
         else:
             labels[name], reasons[name] = guess_label(found.label_values[name])
+        if labels[name].lacks_decimal:
+            decimal = found.target_marks[name].decide(name, "labels")
+            labels[name] = labels[name].model_copy(update={"decimal": decimal})
+    if (weight := config.data.weight) and config.data.weight_decimal == "auto":
+        values["data"]["weight_decimal"] = found.target_marks[weight].decide(weight, WEIGHT)
+    if config.model.name not in MODELS and "sort_columns" not in config.data.model_fields_set:
+        # A user's class may pick its inputs by their places in the file.
+        values["data"]["sort_columns"] = False
     return ResolvedConfig.model_validate(values | {"columns": columns, "labels": labels}), reasons
+
+
+def _has_open_targets(config: Config) -> bool:
+    labels = [config.labels.get(name) for name in config.data.labels]
+    weight_is_open = bool(config.data.weight) and config.data.weight_decimal == "auto"
+    return weight_is_open or any(label is None or label.lacks_decimal for label in labels)
 
 
 def origin(config: ModelSections, sources: Sequence[Source], digests: Sequence[str]) -> object:
@@ -108,7 +126,11 @@ def _findings(
         with contextlib.suppress(OSError, ValueError):
             return Findings.model_validate_json((entry / "findings.json").read_bytes())
     found = infer(
-        train, config.data, config.columns, config.labels, Skipped(config.data.skips_bad_rows)
+        train,
+        config.data,
+        config.columns,
+        _has_open_targets(config),
+        Skipped(config.data.skips_bad_rows),
     )
     if cache is not None:
         discard(entry)

@@ -1,0 +1,64 @@
+"""Inferring a column's decimal mark, which training then stores."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from recloom.data.cells.numbers import in_two_ways, marks_shown, tidied, written_text
+from recloom.data.cells.text import content_of, matches
+from recloom.errors import UserError
+
+
+@dataclass
+class Marks:
+    """What a column's text shows of its decimal mark. Typed numbers show nothing.
+
+    Attributes:
+        of_files: The mark that all the files seem to have, or nothing if that would be a guess.
+        points, commas: How many cells can be read only with that mark.
+        doubtful: One of the cells that can be read with either, with a comma if any has one.
+        grouped: Whether some cell has a decimal point and grouped thousands.
+        whole: Whether some cell is a whole number.
+    """
+
+    of_files: str = "."
+    points: int = 0
+    commas: int = 0
+    doubtful: str = ""
+    grouped: bool = False
+    whole: bool = False
+
+    def add(self, values: pa.Array) -> None:
+        if (text := written_text(values)) is None:
+            return
+        if b"," not in (content := content_of(text)) and b"." not in content:
+            self.whole |= content.isdigit()
+            return
+        text = tidied(text)
+        points, commas, doubtful = marks_shown(text)
+        has_comma = matches(text, ",")
+        self.points += int(points.sum())
+        self.commas += int(commas.sum())
+        self.grouped |= bool((points & has_comma).any())
+        self.whole |= bool(matches(text, r"^[+-]?\d+$").any())
+        for rows in (doubtful & has_comma, doubtful & (not self.doubtful)):
+            if rows.any():
+                self.doubtful = text[int(rows.argmax())].as_py()
+                break
+
+    def decide(self, name: str, section: str = "columns") -> str:
+        """Give the mark to store. It stays "auto" where each cell can speak for itself."""
+        if self.points and self.commas:
+            # If that is in doubt, reading will name the first cell that has the rarer mark.
+            return ("," if self.commas > self.points else ".") if self.doubtful else "auto"
+        if self.commas or (not self.points and self.of_files == ","):
+            return ","
+        if self.points:
+            is_plain = self.of_files == "." and not self.grouped and "," not in self.doubtful
+            return "auto" if is_plain else "."
+        if not self.doubtful:
+            return "auto"
+        # Beside 987, and in a file with semicolons, 1.234 may well be more than a thousand.
+        if "," in self.doubtful or (not self.of_files and self.whole):
+            raise UserError(f"Column {name!r}: {self.doubtful!r} {in_two_ways(name, section)}.")
+        return "auto" if self.of_files else "."
