@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-gpu-kernels test-oldest-triton gpu lint generated peers bench
+.PHONY: demo test test-gpu-kernels test-oldest-triton test-lowest gpu lint generated peers bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -35,6 +35,18 @@ test-gpu-kernels: .venv/installed
 
 test-oldest-triton: .venv/oldest-triton
 	PYTHONPATH=$(CURDIR)/$< $(BIN)/pytest --gpu-kernels -p no:cacheprovider
+
+# Each dependency at the lowest release series that pyproject.toml allows.
+.venv/lowest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv/lowest
+	sed -n 's/"\([a-z][a-z-]*\)>=\([0-9.]*\)"/\n@\1==\2.*\n/gp' $< | sed -n 's/^@//p' \
+		| grep -v '^hatchling\|^triton' > .venv/lowest/pins.txt
+	.venv/lowest/bin/python -m pip install --quiet --constraint .venv/lowest/pins.txt \
+		--editable ".[demo,dev]"
+	touch $@
+
+test-lowest: .venv/lowest/installed
+	OMP_WAIT_POLICY=passive .venv/lowest/bin/pytest --numprocesses=2 --dist=worksteal
 
 gpu: test-gpu-kernels
 	$(BIN)/python -m benchmarks.gpu

@@ -6,6 +6,7 @@ import pyarrow.csv
 import pytest
 import torch
 
+from recloom.cli.replay import _config_lines
 from recloom.job.config.stages import Config
 from recloom.workload import Workload
 from recloom.workload.replaying import traffic
@@ -118,3 +119,15 @@ def test_the_trace_holds_each_setting(recloom, file, tmp_path):
 def test_mistakes(recloom, file, monkeypatch, changes, options, message):
     monkeypatch.setitem(sys.modules, "fbgemm_gpu.split_table_batched_embeddings_ops_training", None)
     assert message in recloom("replay", file(**changes), *options, code=2).err
+
+
+@pytest.mark.parametrize(("slower", "advised"), [(1.01, False), (1.09, False), (2, True)])
+def test_another_optimizer_is_advised_only_for_a_clear_lead(slower, advised):
+    def result(optimizer, ms):
+        fixed = {"index_dtype": "int32", "offset_dtype": "int32", "table_dtype": "float32"}
+        times = {"median": ms, "p10": ms - 0.001, "p90": ms + 0.001}
+        return fixed | {"threads": 2, "optimizer": optimizer, "step_ms": times}
+
+    results = [result("SGD", 1), result("RowwiseAdagrad", slower)]
+    lines = tomllib.loads(_config_lines(results, results[0]))
+    assert lines.get("training") == ({"sparse_optimizer": "SGD"} if advised else None)

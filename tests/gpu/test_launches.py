@@ -89,3 +89,12 @@ def test_a_table_and_a_gradient_at_odd_addresses():
 def test_a_row_too_wide_for_a_program_is_refused():
     with pytest.raises(ValueError, match="'t' has dim 16,385, and a GPU takes at most"):
         BatchedEmbedding([Table("t", 1, 16385)])(*bags([0]))
+
+
+def test_the_probe_passes_where_the_kernels_work(monkeypatch):
+    from recloom.embedding.kernels.gpu import probe
+
+    monkeypatch.setattr(torch, "zeros", lambda *_, **options: flag)
+    flag = torch.tensor([0], dtype=torch.int32)
+    probe.probe(flag.device)
+    assert flag.item() == 1

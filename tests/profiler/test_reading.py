@@ -189,7 +189,7 @@ WHOLE = json.dumps({"traceEvents": CPU_STEP}).encode()
         (b'[{"ph": "X", "cat": "cpu_op", "ts": "0", "dur": 1}]', "event 1 lacks a usable ts"),
         (b'[{"ph": "X", "cat": "cpu_op", "ts": 0, "dur": NaN}]', "event 1 lacks a usable ts"),
         (WHOLE + WHOLE, "more text follows"),
-        (WHOLE.replace(b"::mm", b'"mm').replace(b"[", b"[\n"), "line 2: .* a quote in it"),
+        (WHOLE.replace(b'", "', b'" "', 1).replace(b"[", b"[\n"), "not valid JSON at line 2"),
         (b"[" * 100_000, "not valid JSON"),
         (gzip.compress(WHOLE)[:-20], "cut short"),
         (gzip.compress(WHOLE)[:-8] + bytes(8), "damaged gzip"),
@@ -222,3 +222,23 @@ def test_the_command(tmp_path, recloom):
     ):
         assert text in out
     assert "\x1b" not in out
+
+
+@pytest.mark.parametrize("chunk", [7, 1 << 16])
+@pytest.mark.parametrize(
+    "name", [r"lib\models\util.py(3): go", 'x = Lib("a")', "C:\\new\\dir\\", 'f("a", "b") \\u', '"']
+)
+def test_names_that_kineto_did_not_escape(tmp_path, monkeypatch, name, chunk):
+    monkeypatch.setattr(stream, "_CHUNK", chunk)
+    event = '{"ph": "X", "name": "@", "ts": 5, "args": {"Call stack": "@"}}'
+    text = f'{{"traceName": "C:\\Users\\t", "traceEvents": [{event},\n{event}], "last": 1}}'
+    (path := tmp_path / "trace.json").write_text(text.replace("@", name))
+    trace = stream.TraceStream(path)
+    assert list(trace) == [{"ph": "X", "name": name, "ts": 5, "args": {"Call stack": name}}] * 2
+    assert trace.header == {"traceName": "C:\\Users\\t", "last": 1}
+
+
+def test_no_advice_depends_on_a_processor_that_the_trace_does_not_name(tmp_path):
+    events = [span("ProfilerStep#0", 0, 100), span("aten::mm", 0, 99, "cpu_op")]
+    advice = summarize(write(tmp_path / "trace.json", events))["bottleneck"]
+    assert advice.endswith("dense compute, at 99%: try a smaller model or a larger batch.")

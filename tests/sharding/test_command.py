@@ -166,6 +166,34 @@ def test_the_others_end_with_a_rank_and_the_run_resumes(
     assert_same_run(recloom, data, tmp_path / "run", alone)
 
 
+# Python runs this when it starts. It holds rank 1 back, and has it say its process id.
+SLOW_START = """
+import os, pathlib, time
+if os.environ.get("RANK") == "1":
+    pathlib.Path("pid.partial").write_text(str(os.getpid()))
+    pathlib.Path("pid.partial").rename("pid")
+    time.sleep(100)
+"""
+
+
+@pytest.mark.parametrize("ends_worker", [True, False])
+def test_rank_zero_does_not_wait_out_a_start_that_cannot_end(data, start, tmp_path, ends_worker):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_START)
+    places = {"PYTHONPATH": str(tmp_path), "TMPDIR": str(tmp_path)}
+    process = start(sys.executable, *command(data, "--workers", 2), **places)
+    deadline = time.monotonic() + SECONDS
+    while not ((tmp_path / "pid").exists() and any(tmp_path.glob("recloom-*/ready-0"))):
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    if ends_worker:
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+    else:
+        process.terminate()
+    _, err = finish(process, 1 if ends_worker else 143)
+    assert ("Rank 1 was ended by SIGKILL." in err) == ends_worker
+
+
 @pytest.fixture
 def hosts():
     """Two network namespaces, joined by a cable and to nothing else."""

@@ -39,10 +39,10 @@ def build(placement, **options):
     return make() if placement is None else shard(make, optimizer=Adam, pins=everywhere(placement))
 
 
-def fit(model, *hooks, data=None, epochs=2, resume=False):
+def fit(model, *hooks, data=None, epochs=2, **options):
     usual = jobs.batches(model, jobs.samples(25), 6)
     trainer = Trainer(model, jobs.step, jobs.optimizers(model, "Adam"), hooks=hooks)
-    return trainer.fit(usual if data is None else data, usual[:2], epochs=epochs, resume=resume)
+    return trainer.fit(usual if data is None else data, usual[:2], epochs=epochs, **options)
 
 
 def overlap(keys):
@@ -344,3 +344,39 @@ def slow_first_rank():
 
 def test_rank_zero_may_work_alone_for_longer_than_the_timeout(on_ranks):
     assert on_ranks(2, slow_first_rank) == ["done"] * 2
+
+
+class StopsInValidation(Hook):
+    def on_step(self, run):
+        if run.rank == run.ranks - 1:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def validating_first(folder):
+    def attempt(name, *more, seed=0):
+        model, best = build("row", seed=seed), train.BestWeights(folder / f"{name}.best")
+        hooks = best, train.WeightAverage(0.5), *more, Checkpoint(folder / name)
+        run = fit(model, *hooks, resume=True, validate_first=True)
+        return dict(run.metrics), best.state, model.state_dict()
+
+    expected = attempt("whole")
+    with pytest.raises(Interrupted):
+        attempt("cut", StopsInValidation())
+    resumed = attempt("cut", seed=1)
+    assert resumed[:2] == expected[:2]
+    torch.testing.assert_close(resumed[2], expected[2], rtol=0, atol=0)
+
+
+def test_ranks_resume_from_within_the_opening_validation(on_ranks, tmp_path):
+    on_ranks(2, validating_first, tmp_path)
+
+
+def requested_profile(folder):
+    fit(build("row"), train.Profile(folder, None), epochs=3)
+
+
+def test_every_rank_answers_one_request_for_a_profile(on_ranks, tmp_path):
+    (tmp_path / "profile.request").write_text("2")
+    on_ranks(2, requested_profile, tmp_path)
+    names = sorted(path.name for path in tmp_path.iterdir())
+    assert names == ["rank0-step10.json.gz", "rank1-step10.json.gz"]

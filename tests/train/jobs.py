@@ -33,7 +33,8 @@ def scripted(losses):
 
 def fit(hooks=(), step=regression, *, model=None, valid=BATCHES, train=BATCHES, **options):
     model = model or nn.Linear(2, 1)
-    limits = {name: options.pop(name) for name in ("epochs", "steps", "resume") if name in options}
+    names = "epochs", "steps", "resume", "validate_first"
+    limits = {name: options.pop(name) for name in names if name in options}
     trainer = Trainer(model, step, torch.optim.SGD(model.parameters(), 0.1), hooks=hooks, **options)
     return trainer.fit(train, valid, **({"epochs": 2} | limits))
 

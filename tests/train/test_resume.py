@@ -63,7 +63,7 @@ class Counting:
         self.given = state["given"]
 
 
-def whole_job(path, more=(), seed=0, every=2, epochs=2, **options):
+def whole_job(path, more=(), seed=0, every=2, epochs=2, validate_first=False, **options):
     """All that a run leaves behind."""
     log, average = Log(), train.WeightAverage(0.8)
     hooks = [
@@ -77,7 +77,7 @@ def whole_job(path, more=(), seed=0, every=2, epochs=2, **options):
         train.Predictions(path / "scores.csv"),
     ]
     trainer, batches, valid = ranking_job(hooks, seed, **options)
-    run = trainer.fit(batches, valid, epochs=epochs, resume=True)
+    run = trainer.fit(batches, valid, epochs=epochs, resume=True, validate_first=validate_first)
     history = [json.loads(line) for line in (path / "history").read_text().splitlines()]
     tensors = {
         **run.model.state_dict(),
@@ -128,6 +128,40 @@ def test_a_run_that_ends_at_any_event_resumes_to_the_same_result(tmp_path, setup
         # With another seed, only the checkpoint can bring the same result.
         assert whole_job(path, seed=int(saved), **options) == expected, event
     assert whole_job(path, seed=2, **options) == expected  # it has finished, so nothing happens
+
+
+@pytest.mark.filterwarnings("ignore:.set_vital")
+@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("ending", ["crash", "signal"])
+def test_a_run_that_ends_around_its_opening_validation_resumes(tmp_path, setup, ending):
+    options = SETUPS[setup] | {"validate_first": True}
+    expected = whole_job(tmp_path / "whole", **options)
+    assert expected["history"][0][:2] == ("valid", 0)
+    action = crash if ending == "crash" else lambda: signal.raise_signal(signal.SIGTERM)
+    for event in range(7):
+        path = tmp_path / str(event)
+        with pytest.raises((Crash, Interrupted)):
+            whole_job(path, [after(event, action)], **options)
+        assert whole_job(path, seed=1, **options) == expected, event
+
+
+def test_a_crash_just_after_the_starting_weights_are_written(tmp_path):
+    hooks = [train.BestWeights(tmp_path / "best"), on(phase_end=lambda run: crash())]
+    with pytest.raises(Crash):
+        fit([*hooks, Checkpoint(tmp_path / "saved")], validate_first=True)
+    assert fit([hooks[0], Checkpoint(tmp_path / "saved")], resume=True).epoch == 2
+
+
+def test_pauses_leave_the_starting_weights_the_best(tmp_path):
+    def attempt(*more):
+        hooks = [train.BestWeights(tmp_path / "best"), *more, Checkpoint(tmp_path / "saved")]
+        return fit(hooks, step, model=model, resume=True, validate_first=True).step
+
+    model, step = nn.Linear(2, 1), scripted([1.0, 2, 3])
+    start = {name: x.clone() for name, x in model.state_dict().items()}
+    assert [attempt(train.TimeLimit(1e-9)) for _ in range(2)] == [0, 1]
+    assert attempt() == 4
+    torch.testing.assert_close(load_file(tmp_path / "best"), start, rtol=0, atol=0)
 
 
 def test_a_pause_at_any_step_leaves_no_mark(tmp_path):

@@ -79,7 +79,8 @@ class ProcessGroup:
             if group.rank < 0:
                 raise ValueError("This process is not in the group. Call compute(local=True).")
             group.tensors = group.messages = channel
-            if distributed.get_backend(channel) == "nccl":
+            # This lists a backend for each device, also where the program has named none.
+            if "cpu:" not in distributed.get_backend_config(channel) and torch.cuda.is_available():
                 group.device = torch.device("cuda", torch.cuda.current_device())
         return group
 

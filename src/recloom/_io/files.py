@@ -5,6 +5,7 @@ import errno
 import glob
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,9 +38,8 @@ def atomic(path: Path) -> Iterator[Path]:
             scratch.touch(exist_ok=False)
             mode = scratch.stat().st_mode
             yield scratch
-            scratch.chmod(
-                mode
-            )  # some writers replace the file with one that only its owner can read
+            # Some writers replace the file with one that only its owner can read.
+            scratch.chmod(mode)
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
             scratch.replace(path)
@@ -88,3 +88,15 @@ def is_systems_fault(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno not in (None, errno.ENOENT, errno.EISDIR, errno.EINVAL)
     return isinstance(error, MemoryError)
+
+
+def require_utf8(path: Path) -> None:
+    """Refuse a path that a config could not hold, and that some libraries could not open."""
+    shown = os.fsencode(path).decode(errors="replace")
+    if shown != str(path):
+        raise UserError(f"{shown} has a name that is not UTF-8. Rename it.")
+
+
+def copy(source: Path, target: Path) -> None:
+    with atomic(target) as scratch, source.open("rb") as given, scratch.open("wb") as file:
+        shutil.copyfileobj(given, file)

@@ -50,6 +50,10 @@ class Header(NamedTuple):
     metadata: Mapping[str, str]
     entries: Mapping[str, Entry]
 
+    @property
+    def data_bytes(self) -> int:
+        return max((entry.data_offsets[1] for entry in self.entries.values()), default=0)
+
     def encode(self, size: int | None = None) -> bytes:
         """Return the file's first bytes, padded to `size`, or else so that tensors are aligned."""
         entries = {name: entry._asdict() for name, entry in self.entries.items()}
@@ -67,7 +71,9 @@ class Header(NamedTuple):
                 name: Entry(entry["dtype"], tuple(entry["shape"]), tuple(entry["data_offsets"]))
                 for name, entry in fields.items()
             }
-        except (AttributeError, KeyError, TypeError, ValueError):
+            if any(not 0 <= begin <= end for begin, end in (x[2] for x in entries.values())):
+                raise ValueError
+        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
             raise ValueError("it has no safetensors header") from None
         return cls(metadata, entries)
 
@@ -85,6 +91,11 @@ def read_header(path: Path) -> Header:
             raise DamagedFileError(f"{path} is unreadable ({error})") from None
 
 
+def data_start(path: Path) -> int:
+    with path.open("rb") as file:
+        return _LENGTH_BYTES + int.from_bytes(file.read(_LENGTH_BYTES), "little")
+
+
 def write(path: Path, header: Header, blocks: Iterable[bytes | memoryview]) -> None:
     """Write the tensors' bytes under a header and a checksum. The file appears only when whole."""
     opening = header._replace(metadata={"crc32": "0" * 8, **header.metadata}).encode()
@@ -98,8 +109,7 @@ def write(path: Path, header: Header, blocks: Iterable[bytes | memoryview]) -> N
             file.seek(_CHECKSUM_AT)
             file.write(b"%08x" % checksum)
     except OSError as error:
-        data_bytes = max((entry.data_offsets[1] for entry in header.entries.values()), default=0)
-        size = len(opening) - _LENGTH_BYTES + data_bytes
+        size = len(opening) - _LENGTH_BYTES + header.data_bytes
         raise OSError(
             error.errno,
             f"Cannot write {path} ({size:,} bytes): {error.strerror}. What was saved earlier is "

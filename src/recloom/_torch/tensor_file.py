@@ -1,13 +1,13 @@
 """Safetensors files that carry a checksum, written straight from the live tensors.
 
-The library's own writer would first gather a GPU's tensors in host memory.
+The library's own writer would first gather a GPU's tensors in host memory, and its reader refuses
+a header of over 100 MB, which a checkpoint with a hook's large state has.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from recloom._io import safetensors_file
 from recloom._io.safetensors_file import DTYPE_CODES, Entry, Header
@@ -15,6 +15,7 @@ from recloom._io.safetensors_file import DamagedFileError as DamagedFileError
 
 _BLOCK_BYTES = 1 << 22
 _DTYPES = {getattr(torch, name): code for name, code in DTYPE_CODES.items()}
+_BY_CODE = {code: dtype for dtype, code in _DTYPES.items()}
 
 
 def in_order(tensors: Mapping[str, torch.Tensor]) -> list[str]:
@@ -60,9 +61,19 @@ def read(path: Path, *, check: bool = True) -> tuple[dict[str, torch.Tensor], di
     """Return the tensors, mapped from the file, and the metadata. The `check` reads all of it."""
     if check:
         safetensors_file.verify(path)
-    try:
-        with safe_open(path, "pt") as opened:
-            names = opened.keys()
-            return {name: opened.get_tensor(name) for name in names}, opened.metadata()
-    except SafetensorError as error:
-        raise DamagedFileError(f"{path} is unreadable ({error})") from None
+    header, size = safetensors_file.read_header(path), path.stat().st_size
+    start = safetensors_file.data_start(path)
+    if start + header.data_bytes != size:
+        raise DamagedFileError(f"{path} is unreadable (it is not the size that its header gives)")
+    storage = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=size)
+    data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)[start:]
+    tensors = {}
+    for name, entry in header.entries.items():
+        try:
+            dtype, stored = _BY_CODE[entry.dtype], data[slice(*entry.data_offsets)]
+            if stored.storage_offset() % dtype.itemsize:  # Other writers may not align a tensor.
+                stored = stored.clone()
+            tensors[name] = stored.view(dtype).view(entry.shape)
+        except (KeyError, RuntimeError, TypeError):
+            raise DamagedFileError(f"{path} is unreadable (it misdescribes {name!r})") from None
+    return tensors, dict(header.metadata)

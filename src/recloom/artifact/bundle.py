@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from recloom._io.files import write_text
+from recloom._io.files import copy, require_utf8, write_text
 from recloom.artifact import layout
 from recloom.artifact.manifest import BundleManifest
 from recloom.artifact.stored import StoredModel
@@ -15,6 +15,7 @@ from recloom.features.encoder import Encoder
 
 
 def check_bundle_folder(out: Path) -> None:
+    require_utf8(out.absolute())
     if (out.exists() or out.is_symlink()) and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists. Choose another --out, or remove it first.")
 
@@ -33,9 +34,22 @@ def writing_bundle(out: Path) -> Iterator[Path]:
 
 
 def describe_bundle(folder: Path, run: StoredModel, config: str, bits: int | None) -> None:
-    """Complete a bundle whose weights have been written."""
+    """Complete a bundle whose weights have been written, and vouch for all that it holds."""
     for name in Encoder.FILES:
-        shutil.copyfile(run.folder / name, folder / name)
+        copy(run.folder / name, folder / name)
     write_text(folder / layout.CONFIG, config)
-    columns, headerless = run.manifest.columns, run.manifest.headerless
-    BundleManifest(columns=columns, headerless=headerless, bits=bits).write(folder)
+    BundleManifest(
+        columns=run.manifest.columns,
+        headerless=run.manifest.headerless,
+        bits=bits,
+        unseen=run.manifest.unseen,
+    ).write(folder, _contents(folder))
+
+
+def vouch_again(folder: Path) -> None:
+    """Bring the manifest up to date with the files that have been added."""
+    BundleManifest.read(folder).write(folder, _contents(folder))
+
+
+def _contents(folder: Path) -> list[str]:
+    return sorted({path.name for path in folder.iterdir()} - {layout.BUNDLE_MANIFEST})

@@ -1,8 +1,9 @@
 """The file that says what a folder is, and in which format. It is always written last."""
 
+import hashlib
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -11,12 +12,15 @@ import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from recloom import __version__
-from recloom._io.files import write_text
+from recloom._io.files import is_systems_fault, require_utf8, write_text
+from recloom._io.safetensors_file import read_header
 from recloom.artifact import layout
+from recloom.data.pinning import digest
 from recloom.errors import UserError
 
-FORMAT = 1
-_DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RuntimeError)
+# Format 2 adds the checksums, a run's `lengths` and `auto`, and a bundle's `unseen`.
+FORMAT = 2
+_DAMAGE = (OSError, EOFError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class Manifest(BaseModel):
@@ -25,6 +29,7 @@ class Manifest(BaseModel):
     Attributes:
         columns: Those of the first training file.
         headerless: Whether that file had no names for them.
+        files: The checksum of each file that never changes.
     """
 
     model_config = ConfigDict(frozen=True, strict=True)
@@ -34,25 +39,49 @@ class Manifest(BaseModel):
     recloom: str = __version__
     columns: list[str]
     headerless: bool
+    files: dict[str, str] = {}
 
-    def write(self, folder: Path) -> None:
-        write_text(folder / self.file_name, json.dumps(self.model_dump(), indent=2) + "\n")
+    def write(self, folder: Path, vouched_for: Iterable[str]) -> None:
+        """Write the manifest, with the checksums of these files and of itself."""
+        files = {name: _checksum(folder / name) for name in vouched_for}
+        fields = self.model_dump() | {"files": files}
+        text = json.dumps(fields | {"checksum": _own_checksum(fields)}, indent=2)
+        write_text(folder / self.file_name, text + "\n")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / cls.file_name
+        require_utf8(folder)
         with reading(folder):
             stored = json.loads(path.read_bytes())
-            if stored["format"] > FORMAT:
+            if (version := stored["format"]) > FORMAT:
                 raise UserError(
-                    f"{folder} has {path.stem} format {stored['format']}. Upgrade Recloom to use "
-                    "it."
+                    f"{folder} has {path.stem} format {version}. Upgrade Recloom to use it."
                 )
+            checksum = stored.pop("checksum", None)
+            if (version != 1 or checksum) and checksum != _own_checksum(stored):
+                raise ValueError(f"{path.name} does not match its checksum")
         try:
             return cls.model_validate(stored)
         except ValidationError as error:
             field = error.errors()[0]["loc"][0]
             raise damaged_error(folder, f"{path.name} lacks {field!r}") from None
+
+    def verify(self, folder: Path, names: Iterable[str]) -> None:
+        """Check those of these files that the manifest vouches for. Format 1 vouches for none."""
+        with reading(folder):
+            for name in names:
+                if name in self.files and _checksum(folder / name) != self.files[name]:
+                    raise ValueError(f"{name} does not match its checksum")
+
+
+def _own_checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields).encode()).hexdigest()
+
+
+def _checksum(path: Path) -> str:
+    """Weights are checked against their own checksum as they are read, so here it stands in."""
+    return read_header(path).metadata["crc32"] if path.name == layout.WEIGHTS else digest(path)
 
 
 class RunManifest(Manifest):
@@ -60,13 +89,26 @@ class RunManifest(Manifest):
 
     Attributes:
         data: The SHA-256 of each "train" and "valid" file, by its path.
+        lengths: How many bytes of each were read, in the same order.
+        auto: The training settings that were chosen from the data, and not asked for.
         facts: The counts of rows and the sizes of tables, for the report.
     """
 
     file_name = layout.RUN_MANIFEST
 
     data: dict[str, dict[str, str]]
+    lengths: dict[str, list[int]] = {}
+    auto: list[str] = []
     facts: dict[str, Any]
+
+    def pins(self, part: str) -> list[tuple[int, str]]:
+        """Give the length and the digest of each "train" or "valid" file. Format 1 has none."""
+        return list(zip(self.lengths.get(part, ()), self.data.get(part, {}).values(), strict=False))
+
+    @property
+    def unseen(self) -> dict[str, float]:
+        tables = self.facts.get("tables", {}).items()
+        return {name: table["unseen"] for name, table in tables if table["unseen"] is not None}
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -81,6 +123,7 @@ class BundleManifest(Manifest):
     file_name = layout.BUNDLE_MANIFEST
 
     bits: int | None = None  # Only quantized tables have these.
+    unseen: dict[str, float] = {}  # This is each column's share of unseen ids in validation.
 
 
 def is_bundle(folder: Path) -> bool:
@@ -89,12 +132,14 @@ def is_bundle(folder: Path) -> bool:
 
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
-    """Put whatever goes wrong in the block down to damage in this folder's files."""
+    """Put an error in the block down to damage, unless it is one of permissions or memory."""
     try:
         yield
     except UserError:
         raise
     except (*_DAMAGE, zipfile.BadZipFile, pa.ArrowException) as error:
+        if is_systems_fault(error):
+            raise
         raise damaged_error(folder, error) from None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recloom._io.files import LOCK, atomic, claim, remove_partials, write_text
+from recloom._io.files import LOCK, atomic, claim, remove_partials, require_utf8, write_text
 from recloom.artifact import layout
 from recloom.artifact.manifest import RunManifest, reading
 from recloom.errors import UserError
@@ -15,7 +15,8 @@ from recloom.features.encoder import Encoder
 from recloom.features.rows import Rows
 from recloom.features.sampling import shuffled
 
-_BEFORE_TRAINING = (layout.RUN_MANIFEST, layout.CONFIG, layout.SAMPLE, *Encoder.FILES)
+_VOUCHED_FOR = (layout.SAMPLE, *Encoder.FILES, Encoder.RARE_IDS)
+_BEFORE_TRAINING = (layout.RUN_MANIFEST, layout.CONFIG, *_VOUCHED_FOR)
 _OUTPUTS = (layout.CHECKPOINTS, layout.HISTORY, layout.PREDICTIONS, layout.TENSORBOARD)
 _WORTH_KEEPING = (layout.WEIGHTS, layout.TRACES, layout.WORKLOAD)
 _SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 4_000_000
@@ -31,6 +32,7 @@ def has_checkpoint(folder: Path) -> bool:
 
 def check_run_folder(folder: Path, resume: bool = False) -> None:
     """A new run needs an empty folder or none. A resume also takes what a job has left."""
+    require_utf8(folder.absolute())
     if not (folder.exists() or folder.is_symlink()):
         return
     names = {path.name for path in folder.iterdir()} if folder.is_dir() else None
@@ -103,8 +105,9 @@ def describe_run(
     """Write all but the weights. The manifest goes last, and vouches for the rest."""
     write_config(folder, config)
     encoder.save(folder)
+    encoder.save_rare_ids(folder)
     _write_sample(folder, valid)
-    manifest.write(folder)
+    manifest.write(folder, _VOUCHED_FOR)
 
 
 def _write_sample(folder: Path, valid: Rows) -> None:
@@ -117,6 +120,7 @@ def _write_sample(folder: Path, valid: Rows) -> None:
 
 
 def read_sample(folder: Path) -> Rows:
+    RunManifest.read(folder).verify(folder, [layout.SAMPLE])
     with reading(folder), (folder / layout.SAMPLE).open("rb") as file:
         return Rows.from_arrays(dict(np.load(file, allow_pickle=False)))
 

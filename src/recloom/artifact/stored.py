@@ -5,6 +5,7 @@ from pathlib import Path
 
 from recloom.artifact import layout
 from recloom.artifact.manifest import BundleManifest, RunManifest, is_bundle, reading
+from recloom.artifact.run_folder import is_run
 from recloom.errors import UserError
 from recloom.features.encoder import Encoder
 from recloom.features.roles.catalog import Column
@@ -12,12 +13,18 @@ from recloom.features.settings import EncodingSettings
 
 
 class StoredModel:
-    """Only the manifest is read at first, so a newer format is refused before anything else."""
+    """The manifest is read first, so a newer format is refused before anything else."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = (BundleManifest if is_bundle(folder) else RunManifest).read(folder)
+        self.manifest: BundleManifest | RunManifest = (
+            BundleManifest if is_bundle(folder) else RunManifest
+        ).read(folder)
         self.bits = self.manifest.bits if isinstance(self.manifest, BundleManifest) else None
+        if isinstance(self.manifest, BundleManifest):
+            # Scoring does not need the graph, so that may have been removed.
+            graph = [path.name for path in folder.glob(f"{layout.ONNX}*")]
+            self.manifest.verify(folder, [layout.CONFIG, layout.WEIGHTS, *graph])
 
     def config_file(self) -> Path:
         return self.folder / layout.CONFIG
@@ -29,6 +36,20 @@ class StoredModel:
             )
         return path
 
-    def encoder(self, columns: Mapping[str, Column], settings: EncodingSettings) -> Encoder:
+    def encoder(
+        self, columns: Mapping[str, Column], settings: EncodingSettings, *, to_go_on: bool = False
+    ) -> Encoder:
+        """An encoder that is `to_go_on` learning also gets the counts of the ids without rows."""
+        self.manifest.verify(self.folder, [*Encoder.FILES, *[Encoder.RARE_IDS] * to_go_on])
         with reading(self.folder):
-            return Encoder.load(self.folder, columns, settings)
+            encoder = Encoder.load(self.folder, columns, settings)
+            if to_go_on and Encoder.RARE_IDS in self.manifest.files:
+                encoder.load_rare_ids(self.folder)
+        return encoder
+
+
+def is_part_of_a_model(path: Path) -> bool:
+    """Say whether a run or a bundle keeps one of its own tables at this path."""
+    folder = path.parent
+    own = path.name in (*Encoder.FILES, Encoder.RARE_IDS, layout.PREDICTIONS)
+    return own and (is_bundle(folder) or is_run(folder))

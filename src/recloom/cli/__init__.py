@@ -1,5 +1,6 @@
 """The `recloom` command."""
 
+import io
 import signal
 import sys
 import warnings
@@ -8,19 +9,30 @@ from recloom.errors import UserError
 
 __all__ = ["main"]
 
+_OUT_OF_MEMORY = "Out of memory. Free some, or use a smaller model or batch."
+
 
 def main() -> None:
     from recloom.cli.commands import app
 
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A terminal may lack the letters of a name.
+            stream.reconfigure(errors="backslashreplace")
     # A scheduler's SIGTERM then cleans up as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, _interrupt)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             app(prog_name="recloom")
-    except (UserError, MemoryError) as error:
-        _fail(str(error) or "Out of memory. Use a smaller model or batch.")
-    except OSError as error:  # such as no permission, or a full disk
+    except UserError as error:
+        _fail(str(error))
+    except MemoryError as error:
+        _fail(f"{_OUT_OF_MEMORY} {error}".strip())
+    except RuntimeError as error:
+        if "allocate memory" not in str(error):  # PyTorch has no class for this on a CPU.
+            raise
+        _fail(_OUT_OF_MEMORY)
+    except OSError as error:  # It may be a lack of permission, or a full disk.
         where = f"{error.filename}: " if error.filename else ""
         _fail(f"{where}{error.strerror or error}")
     finally:

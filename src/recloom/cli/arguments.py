@@ -33,3 +33,6 @@ Assignments = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Change a setting, as in model.dim=32. Repeatable."),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+TrustCode = Annotated[
+    bool, Option("--trust-code", help="Allow a model's module that lies inside the run or bundle.")
+]

@@ -11,6 +11,7 @@ from recloom.cli.arguments import (
     Files,
     Model,
     ReadingOptions,
+    TrustCode,
 )
 from recloom.cli.process import load
 
@@ -20,6 +21,7 @@ def evaluate(
     data: Files,
     as_json: Annotated[bool, Option("--json", help="Print one flat JSON object.")] = False,
     assignments: ReadingOptions = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Measure a trained model on labelled files."""
     with output.working("Scoring"):
@@ -27,7 +29,7 @@ def evaluate(
         from recloom.job.scoring.files import FileScorer
         from recloom.job.scoring.saved import SavedModel
 
-        scorer = FileScorer(SavedModel(run, assignments or ()))
+        scorer = FileScorer(SavedModel(run, assignments or (), trust_code=trust_code))
         results = scorer.evaluate(data)
     output.show_scored(scorer, rates=False)
     if as_json:  # JSON has no NaN.

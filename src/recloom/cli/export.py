@@ -7,7 +7,7 @@ from typer import Option
 
 from recloom._io.units import bytes_text
 from recloom.cli import output
-from recloom.cli.arguments import RunFolder
+from recloom.cli.arguments import RunFolder, TrustCode
 from recloom.cli.process import load
 from recloom.errors import UserError
 
@@ -22,6 +22,7 @@ def export(
         str | None, Option(metavar="TYPE", help="Store the tables as int8 or int4.")
     ] = None,
     onnx: Annotated[bool, Option("--onnx", help="Also write the model as an ONNX graph.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a bundle to ship: the model and its preprocessing, checked against the run."""
     from recloom.artifact.bundle import check_bundle_folder
@@ -34,7 +35,7 @@ def export(
         load("torch")
         from recloom.job.export import bundle
 
-        result = bundle.export(run, out, bits[quantize], onnx)
+        result = bundle.export(run, out, bits[quantize], onnx, trust_code)
     _show(result)
     output.note(f"Wrote {out}.")
 

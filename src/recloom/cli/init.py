@@ -1,5 +1,8 @@
 """`recloom init`."""
 
+import io
+import sys
+
 from recloom.cli import output
 from recloom.cli.arguments import Assignments, ConfigFile, Labels, TrainingFiles, ValidationFiles
 
@@ -20,4 +23,6 @@ def init(
     settings = read_config(config, assignments or (), flags)
     with output.working("Reading the data"):
         inputs = open_inputs(settings)
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # That is what TOML must be in a file.
     print(config_text(inputs.config, inputs.reasons), end="")

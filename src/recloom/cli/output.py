@@ -56,8 +56,9 @@ def show_scored(scorer: "FileScorer", rates: bool) -> None:
         note(f"Unseen ids: {', '.join(shares)}.")
     for name, share in scorer.saved.unfamiliar().items():
         note(
-            f"Warning: {share:.0%} of the ids in column {name!r} are unknown to the model. "
-            "Check that they are written as they were in training."
+            f"Warning: {share:.0%} of the ids in column {name!r} are unknown to the model, far "
+            "more than in validation. They may be new. If not, check that they are written "
+            "as they were in training."
         )
 
 

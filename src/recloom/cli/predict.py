@@ -8,7 +8,7 @@ from typer import Option
 
 from recloom._io.table_writer import SUFFIXES
 from recloom.cli import output
-from recloom.cli.arguments import Files, Model, ReadingOptions
+from recloom.cli.arguments import Files, Model, ReadingOptions, TrustCode
 from recloom.cli.process import load
 from recloom.data.files import expand
 from recloom.errors import UserError
@@ -23,6 +23,10 @@ def predict(
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace FILE if it exists.")] = False,
     assignments: ReadingOptions = None,
+    escape_formulas: Annotated[
+        bool, Option("--escape-formulas", help="Make kept text such as =1+1 safe in a spreadsheet.")
+    ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Score each row of files, which need no labels."""
     _check_out(out, data, overwrite)
@@ -31,13 +35,17 @@ def predict(
         from recloom.job.scoring.files import FileScorer
         from recloom.job.scoring.saved import SavedModel
 
-        scorer = FileScorer(SavedModel(run, assignments or ()))
-        rows = scorer.predict(data, out, keep or [])
+        scorer = FileScorer(SavedModel(run, assignments or (), trust_code=trust_code))
+        rows = scorer.predict(data, out, keep or [], escape_formulas)
     output.show_scored(scorer, rates=True)
     output.note(f"Wrote {rows:,} rows to {out}.")
 
 
 def _check_out(out: Path, inputs: Sequence[Path], overwrite: bool) -> None:
+    from recloom.artifact.stored import is_part_of_a_model
+
+    if is_part_of_a_model(out):
+        raise UserError(f"{out} is one of a model's own files. Choose another --out.")
     if out.suffix.lower() not in SUFFIXES:
         raise UserError(f"--out must end in .csv or .parquet, got {out}.")
     if out.is_dir() or (out.exists() and any(out.samefile(file.path) for file in expand(inputs))):

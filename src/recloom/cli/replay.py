@@ -18,6 +18,7 @@ from recloom.cli.output import console, figures
 from recloom.errors import UserError
 
 Result = Mapping[str, Any]
+_CLEAR_SHARE, _CLEAR_MS = 0.1, 0.1
 
 
 def replay(
@@ -170,6 +171,11 @@ def _rate(rate: float | None, machine: float) -> str:
     return "-" if rate is None else f"{rate:.1f} of {machine:.0f}"
 
 
+def _clearly_leads(best: Mapping[str, float], other: Mapping[str, float]) -> bool:
+    lead = other["median"] - best["median"]
+    return best["p90"] < other["p10"] and lead >= max(_CLEAR_SHARE * other["median"], _CLEAR_MS)
+
+
 def _config_lines(results: Sequence[Result], best: Result) -> str:
     rivals = [result for result in results if result is not best and result["step_ms"]]
     lines = ["# The fastest setting, as lines for a config."]
@@ -179,13 +185,20 @@ def _config_lines(results: Sequence[Result], best: Result) -> str:
         ]
     elif min(result["step_ms"]["median"] for result in rivals) <= best["step_ms"]["p90"]:
         lines.append("# Its lead over the next is within its own spread.")
-    if any(result[key] != best[key] for result in rivals for key in ("table_dtype", "optimizer")):
-        lines.append("# Table dtypes and optimizers change the model: check its quality too.")
+    # These two change the model, so only a clear lead is a reason to advise them.
+    advised = {key: best[key] for key in ("table_dtype", "optimizer")}
+    for key in advised:
+        others = [result for result in rivals if result[key] != best[key]]
+        if not all(_clearly_leads(best["step_ms"], other["step_ms"]) for other in others):
+            advised[key] = None
+            lines.append(f"# No {key.replace('_', ' ')} has a clear lead, so keep your own.")
+        elif others:
+            lines.append(f"# The {key.replace('_', ' ')} changes the model: check its quality too.")
     lines.append("# Put each line under its section, if your config already has that one.")
     sections = {
         "data": {"index_dtype": best["index_dtype"], "offset_dtype": best["offset_dtype"]},
-        "model": {"table_dtype": best["table_dtype"]},
-        "training": {"sparse_optimizer": best["optimizer"]},
+        "model": {"table_dtype": advised["table_dtype"]},
+        "training": {"sparse_optimizer": advised["optimizer"]},
         "run": {"threads": best["threads"]},
     }
     given = {title: keys for title, keys in sections.items() if None not in keys.values()}

@@ -5,7 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
-from recloom.cli.arguments import Assignments, ConfigFile, Labels, TrainingFiles, ValidationFiles
+from recloom.cli.arguments import (
+    Assignments,
+    ConfigFile,
+    Labels,
+    TrainingFiles,
+    TrustCode,
+    ValidationFiles,
+)
 from recloom.cli.process import load
 from recloom.errors import UserError
 from recloom.models.catalog import DEFAULT_MODEL, MODELS
@@ -48,6 +55,7 @@ def train(
     record_workload: Annotated[
         bool, Option("--record-workload", help="Summarise the lookups, for `recloom replay`.")
     ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Train a model, and keep the best one in a new folder."""
     load("recloom.cli.train_progress")
@@ -73,4 +81,4 @@ def train(
         "run.record_workload": record_workload or None,
     }
     check_run_folder(out, resume)
-    run_training(job_config(out, resume, config, assignments or (), flags), out, resume)
+    run_training(job_config(out, resume, config, assignments or (), flags), out, resume, trust_code)

@@ -71,14 +71,16 @@ def _show_columns(inputs: Inputs) -> None:
     output.note(f"To change a role: --set columns.NAME={first} (or {', '.join(others)})\n")
 
 
-def run_training(config: Config, out: Path, resume: bool) -> None:
+def run_training(config: Config, out: Path, resume: bool, trust_code: bool) -> None:
     keep_freed_memory()
     listener = _Listener(begun := is_run(out))
-    job = TrainingJob(config, out, resume, listener)
+    job = TrainingJob(config, out, resume, listener, trust_code)
     leads = not job.place.rank
     if resume and not begun and leads:
         output.note(f"{out} has no run to resume, so this starts one.")
-    again = shlex.join(["recloom", "train", "--resume", "--out", str(out)])
+    again = shlex.join(
+        ["recloom", "train", "--resume", "--out", str(out), *["--trust-code"] * trust_code]
+    )
     again = f"torchrun ... -m {again}" if job.place.by_torchrun else again
     with job.started(), output.working("Encoding the data", shown=leads) as listener.stop_spinner:
         load("recloom.job.training.session")
@@ -100,7 +102,10 @@ def run_training(config: Config, out: Path, resume: bool) -> None:
             raise
     if not leads:
         return
-    print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
+    if outcome.best_epoch:
+        print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
+    else:
+        print("Nothing beat the starting weights, so they are kept. Their validation:")
     output.show_metrics(outcome.config.tasks, outcome.metrics)
     print(f"The model is in {out}, with a report in {out / layout.REPORT}.")
     print(f"Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")

@@ -18,8 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 import recloom
+from recloom._io.files import naming
+from recloom.data.pinning import digest
 
-_INDEX = "arrays.json"
+_INDEX, _CHECKSUMS = "arrays.json", "checksums"
 _ENTRY = re.compile(r"[0-9a-f]{40}(\.\w+\.partial)?")  # nothing else in the folder is ever removed
 _JUST_USED, _ABANDONED = 60, 86_400  # seconds
 
@@ -28,12 +30,6 @@ def usual_folder() -> Path:
     return Path(
         os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "recloom", "data"
     )
-
-
-def digest(path: Path) -> str:
-    """Of the contents, since a copy or an edit can keep a file's size and time."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @functools.cache
@@ -62,9 +58,12 @@ class Cache:
     def adding(self, entry: Path) -> Iterator[Path]:
         """Yield an empty folder, which becomes the entry if the block succeeds."""
         self.trim()
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)  # It may be deleted at any time.
         scratch = Path(tempfile.mkdtemp(".partial", f"{entry.name}.", self._folder))
         try:
-            yield scratch
+            with naming(scratch):
+                yield scratch
+                (scratch / _CHECKSUMS).write_text(_checksums(scratch))
             try:
                 scratch.rename(entry)
             except OSError:
@@ -76,7 +75,7 @@ class Cache:
     def trim(self) -> None:
         """Remove the longest unused entries beyond the limit. Jobs that have mapped one keep it."""
         entries, total = [], 0
-        for path in self._folder.iterdir():
+        for path in self._folder.glob("*"):
             if _ENTRY.fullmatch(path.name):
                 with contextlib.suppress(OSError):  # another job is trimming too
                     found = [part.stat() for part in (path, *path.rglob("*"))]
@@ -87,6 +86,20 @@ class Cache:
             if age > _ABANDONED if path.suffix else total > self._limit and age > _JUST_USED:
                 discard(path)
                 total -= size
+
+
+def is_whole(entry: Path) -> bool:
+    """Check all of an entry's files but its arrays, which `map_arrays` checks."""
+    try:
+        return (entry / _CHECKSUMS).read_bytes() == _checksums(entry).encode()
+    except OSError:
+        return False
+
+
+def _checksums(entry: Path) -> str:
+    # Arrays have no extension. Their checksums are in an index, which is covered here.
+    paths = sorted(entry.rglob("*.*"))
+    return json.dumps({path.relative_to(entry).as_posix(): digest(path) for path in paths})
 
 
 def discard(entry: Path) -> None:
@@ -108,13 +121,14 @@ class ArrayWriter:
         for name, array in arrays.items():
             empty = {"dtype": array.dtype.str, "shape": [0, *array.shape[1:]], "crc": 0}
             entry, content = self._arrays.setdefault(name, empty), array.ravel().data
-            with (self._folder / name).open("ab") as file:
+            with naming(self._folder / name), (self._folder / name).open("ab") as file:
                 file.write(content)
             entry["shape"][0] += len(array)
             entry["crc"] = zlib.crc32(content, entry["crc"])
 
     def finish(self) -> None:
-        (self._folder / _INDEX).write_text(json.dumps(self._arrays))
+        with naming(self._folder / _INDEX):
+            (self._folder / _INDEX).write_text(json.dumps(self._arrays))
 
 
 def map_arrays(folder: Path, *, check: bool = False) -> dict[str, NDArray[Any]]:

@@ -19,7 +19,8 @@ _OWN_FOLDERS = ("run.json", ".lock", "bundle.json")  # perhaps that of this very
 class File:
     path: Path
     partitions: dict[str, str] = field(default_factory=dict)  # from folders such as day=7
-    named: bool = True  # by itself, and so must have rows
+    named: bool = True  # A file that was named by itself must have rows.
+    length: int | None = None  # If this is given, any later bytes are not read.
 
 
 def expand(given: Iterable[str | Path]) -> list[File]:

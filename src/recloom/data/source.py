@@ -27,7 +27,7 @@ class Source:
 
     def __init__(self, file: File, settings: ReadSettings, expected: Collection[str]) -> None:
         self.file, self.path = file, file.path
-        self._format = open_format(Candidate(self.path, settings, expected))
+        self._format = open_format(Candidate(self.path, settings, expected, file.length))
         names = [name.strip() for name in self._format.names]
         if len(names) > limits.COLUMNS:
             raise UserError(
@@ -95,9 +95,15 @@ class Source:
 def open_sources(
     given: Iterable[str | Path], settings: ReadSettings, expected: Collection[str]
 ) -> list[Source]:
+    return sources_of(expand(given), settings, expected)
+
+
+def sources_of(
+    files: Iterable[File], settings: ReadSettings, expected: Collection[str]
+) -> list[Source]:
     """The first file's names are expected of the others."""
     sources: list[Source] = []
-    for file in expand(given):
+    for file in files:
         known = [*expected, *(sources[0].columns if sources else ())]
         sources.append(Source(file, settings, known))
     return sources

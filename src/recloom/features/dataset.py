@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from recloom._io.files import write_text
 from recloom.data.chunk import Chunk, Mask, Skipped
 from recloom.data.source import Source
 from recloom.data.threads import ahead
@@ -69,13 +70,16 @@ class Dataset:
         train.finish()
         valid.finish()
         encoder.save(cache)
-        (cache / _LEFT_OUT).write_text(json.dumps([unlabelled, skipped.rows, skipped.first]))
+        encoder.save_rare_ids(cache)
+        write_text(cache / _LEFT_OUT, json.dumps([unlabelled, skipped.rows, skipped.first]))
 
     def open(self, cache: Path, encoder: Encoder | None = None) -> Prepared:
         """With no `encoder`, the cache is an old one: it is checked, and gives its own."""
         unlabelled, *skipped = json.loads((cache / _LEFT_OUT).read_bytes())
         train, valid = (Rows.open(cache / part, check=encoder is None) for part in (TRAIN, VALID))
-        encoder = encoder or Encoder.load(cache, self.columns, self.encoding)
+        if encoder is None:
+            encoder = Encoder.load(cache, self.columns, self.encoding)
+            encoder.load_rare_ids(cache)
         return Prepared(encoder, train, valid, unlabelled, Skipped(True, *skipped))
 
     def _skipped(self) -> Skipped:

@@ -18,9 +18,10 @@ from recloom.features.roles.base import Embedding, Role, Tables
 from recloom.features.roles.catalog import Column, make_roles
 from recloom.features.rows import Integers, Rows, Targets
 from recloom.features.settings import EncodingSettings
-from recloom.features.vocabulary import Vocabulary
+from recloom.features.vocabulary import Counts, Vocabulary
 
 _DESCRIPTION, _VOCABULARIES = "encoder.json", "vocabularies.parquet"
+_IDS, _COUNTS = {"ids": pa.large_string()}, {"counts": pa.int64()}
 _COUNTED_AT_ONCE = 1 << 20
 
 
@@ -51,6 +52,7 @@ class Encoder:
     """
 
     FILES = (_DESCRIPTION, _VOCABULARIES)
+    RARE_IDS = "rare_ids.parquet"
 
     def __init__(
         self,
@@ -80,6 +82,12 @@ class Encoder:
         self._places: dict[str, list[int]] = {name: [] for name in roles}
         for place, feature in enumerate(self.features.values()):
             self._places[feature.column].append(place)
+
+    @property
+    def vocabularies(self) -> dict[str, Vocabulary]:
+        """The tables that are not hashed, in the order of the features that own them."""
+        tables = ((name, self.tables.get(name)) for name in self.shape.table_rows)
+        return {name: table for name, table in tables if isinstance(table, Vocabulary)}
 
     def encode(self, chunk: Chunk, targets: Targets | None = None) -> Rows:
         count, shape = len(chunk), self.shape
@@ -128,30 +136,26 @@ class Encoder:
     def save(self, folder: Path) -> None:
         """docs/shipping.md describes these files, for those who encode rows themselves."""
         write_text(folder / _DESCRIPTION, json.dumps(self._description()))
-        schema = pa.schema({"table": pa.string(), "ids": pa.large_list(pa.large_string())})
-        with (
-            atomic(folder / _VOCABULARIES) as path,
-            path.open("wb") as file,
-            pq.ParquetWriter(
-                file, schema, write_page_checksum=True, use_dictionary=False
-            ) as writer,
-        ):
-            for name, table in self.tables.items():
-                if isinstance(table, Vocabulary):
-                    ids = pa.LargeListArray.from_arrays([0, len(table)], table.ids)
-                    writer.write_table(pa.table([[name], ids], schema=schema))
+        _write_lists(
+            folder / _VOCABULARIES, _IDS, {n: [t.ids] for n, t in self.vocabularies.items()}
+        )
+
+    def save_rare_ids(self, folder: Path) -> None:
+        """Only a later job that starts from this model needs these."""
+        rare = {name: table.rare for name, table in self.vocabularies.items()}
+        _write_lists(folder / self.RARE_IDS, _IDS | _COUNTS, rare)
+
+    def load_rare_ids(self, folder: Path) -> None:
+        for name, (ids, counts) in _read_lists(folder / self.RARE_IDS).items():
+            self.vocabularies[name].rare = Counts(ids, counts.to_numpy())
 
     @classmethod
     def load(
         cls, folder: Path, columns: Mapping[str, Column], settings: EncodingSettings
     ) -> "Encoder":
         saved: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_bytes())
-        with (folder / _VOCABULARIES).open("rb") as file:
-            stored = pq.ParquetFile(file, page_checksum_verification=True).read()
-        tables: Tables = {
-            name.as_py(): Vocabulary(ids.values)
-            for name, ids in zip(stored["table"], stored["ids"], strict=True)
-        }
+        stored = _read_lists(folder / _VOCABULARIES)
+        tables: Tables = {name: Vocabulary(ids) for name, [ids] in stored.items()}
         tables |= {name: Buckets(rows) for name, rows in saved["buckets"].items()}
         roles = make_roles(columns, settings, tables)
         # Format 1 has the inputs in the order of the config.
@@ -178,3 +182,24 @@ def _named_embeddings(roles: Mapping[str, Role[Any]]) -> dict[str, tuple[Role[An
                 key += "_"
             named[key] = role, embedding
     return named
+
+
+def _write_lists(
+    path: Path, types: Mapping[str, pa.DataType], tables: Mapping[str, Sequence[Any]]
+) -> None:
+    """Write a row for each table, with its name and a list of each type."""
+    schema = pa.schema({"table": pa.string()} | {k: pa.large_list(x) for k, x in types.items()})
+    with (
+        atomic(path) as scratch,
+        scratch.open("wb") as file,
+        pq.ParquetWriter(file, schema, write_page_checksum=True, use_dictionary=False) as writer,
+    ):
+        for name, arrays in tables.items():
+            lists = [pa.LargeListArray.from_arrays([0, len(x)], x) for x in arrays]
+            writer.write_table(pa.table([[name], *lists], schema=schema))
+
+
+def _read_lists(path: Path) -> dict[str, list[pa.Array]]:
+    with path.open("rb") as file:
+        names, *columns = pq.ParquetFile(file, page_checksum_verification=True).read().columns
+    return {name.as_py(): [x[row].values for x in columns] for row, name in enumerate(names)}

@@ -67,11 +67,13 @@ class Learner:
         self._sample.add(each(lambda role: role.sample(chunk, chosen), self._sampled, len(chunk)))
 
     def finish(self) -> Encoder:
-        # A baseline also refuses a label from which nothing can be learnt.
-        scales = [
-            label.baseline(self._moments.of(place, bool(self._targets.weight)))
-            for place, label in enumerate(self._targets.labels)
-        ]
+        if self._earlier is not None:
+            scales = self._earlier.scales  # So a day without positives is no trouble.
+        else:
+            scales = [
+                label.baseline(self._moments.of(place, bool(self._targets.weight)))
+                for place, label in enumerate(self._targets.labels)
+            ]
         samples: dict[Role[Any], pa.Array] = dict(
             zip(self._sampled, self._sample.columns(), strict=True)
         )
@@ -81,8 +83,7 @@ class Learner:
                 role.learn(samples.get(role, pa.nulls(0)), self._earlier_role(role))
 
         each(learn, self._groups, self._rows)
-        kept = scales if self._earlier is None else self._earlier.scales
-        return Encoder(self._roles, self._tables, kept, self._settings)
+        return Encoder(self._roles, self._tables, scales, self._settings)
 
 
 class _RunningMoments:

@@ -4,7 +4,7 @@ Arrow's `index_in` would rebuild its hash table for every chunk, which for milli
 more than the lookups. This table is built once and reads Arrow's buffers in place.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -84,14 +84,24 @@ def _grown(array: NDArray[Any], size: int) -> NDArray[Any]:
     )
 
 
+class Counts(NamedTuple):
+    ids: pa.Array
+    counts: Integers
+
+
 class Vocabulary:
-    """Numbers ids from 1, in the order in which they are added. 0 stands for all others."""
+    """Numbers ids from 1, in the order in which they are added. 0 stands for all others.
+
+    Attributes:
+        rare: The ids that training has seen but has given no number, and how often it saw each.
+    """
 
     def __init__(self, ids: pa.Array | None = None) -> None:
         self._size = 0
         self._slots = np.zeros(2, np.int64)
         self._text, self._starts = np.zeros(1, np.uint8), np.zeros(1, np.int64)
         self._counts = np.zeros(1, np.int64)
+        self.rare = Counts(pa.array([], pa.large_string()), np.zeros(0, np.int64))
         if ids is not None:
             self._find(ids, insert=True)
 
@@ -120,6 +130,25 @@ class Vocabulary:
         counts = self._counts[1 : self._size + 1]
         kept = np.flatnonzero(counts >= min_count)
         return self.ids.take(kept[np.argsort(-counts[kept], kind="stable")])
+
+    def carry_over(self, earlier: Counts) -> None:
+        numbers = self._find(earlier.ids, insert=True)
+        self._counts = _grown(self._counts, self._size + 1)
+        self._counts[numbers] += earlier.counts
+
+    def admit(self, min_count: int, limit: int, known: "Vocabulary | None") -> "Vocabulary":
+        """Make a vocabulary of the `known` ids, and then of frequent ones while there is room."""
+        ids = self.frequent(min_count)
+        if known is not None:
+            new = ids.filter(known.look_up(ids) == 0)[: max(limit - len(known), 0)]
+            ids = pa.concat_arrays([known.ids, new])
+        admitted, counts = Vocabulary(ids), self._counts[1 : self._size + 1]
+        waits = counts < min_count if known is None else admitted.look_up(self.ids) == 0
+        if len(rare := np.flatnonzero(waits)) > limit:
+            # The sort is stable, so among equals it is the oldest that are forgotten.
+            rare = np.sort(rare[np.argsort(counts[rare], kind="stable")[-limit:]])
+        admitted.rare = Counts(self.ids.take(rare), counts[rare])
+        return admitted
 
     def _find(self, ids: pa.Array, *, insert: bool, only: NDArray[np.bool_] = _EVERY) -> Integers:
         numbers = np.empty(len(ids), np.int64)

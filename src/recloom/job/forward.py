@@ -1,6 +1,6 @@
 """Running a model on a batch, in training and afterwards."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,7 +22,7 @@ class Measured(NamedTuple):
     scores: dict[str, torch.Tensor]
     labels: dict[str, torch.Tensor]
     rows: int
-    metric_inputs: dict[str, torch.Tensor] | None
+    metric_inputs: dict[str, Any]
 
 
 def outputs_of(model: nn.Module, batch: Batch, tasks: int) -> torch.Tensor:
@@ -39,10 +39,10 @@ def measure(objective: Objective, model: nn.Module, batch: Batch) -> Measured:
     # Validation has no guard. Training's comes after the metrics, which on a CPU raise at once.
     if (loss.is_cpu or not model.training) and len(outputs) and not loss.isfinite():
         raise UserError(DIVERGED)
-    scores, labels = (
+    scores, labels, logits = (
         dict(zip(objective.labels, values.unbind(1), strict=True))
-        for values in (objective.scores(outputs), batch.labels)
+        for values in (objective.scores(outputs), batch.labels, outputs.detach())
     )
-    more = {"weights": batch.weights, "groups": batch.groups}
+    more = {"logits": logits, "weights": batch.weights, "groups": batch.groups}
     given = {key: values for key, values in more.items() if values is not None}
-    return Measured(loss, scores, labels, len(outputs), given or None)
+    return Measured(loss, scores, labels, len(outputs), given)

@@ -42,7 +42,7 @@ def users_class(path: str, base: type[T], key: str) -> type[T]:
     except ImportError as error:
         raise UserError(
             f"{key}: {path!r} cannot be imported ({error}). Put the module in the current folder "
-            "or on PYTHONPATH."
+            "or on PYTHONPATH. If it lies in the run or the bundle, pass --trust-code."
         ) from None
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise UserError(

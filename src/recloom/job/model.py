@@ -6,10 +6,13 @@ import torch
 from torch import nn
 
 from recloom.embedding import EmbeddingCollection, Table
+from recloom.embedding.internals import table_modules
+from recloom.embedding.store.base import unallocated
 from recloom.errors import UserError
 from recloom.features.encoder import Shape
 from recloom.job.config.sections import ModelSettings
 from recloom.job.importing import built, model_spec
+from recloom.models.catalog import MODELS
 from recloom.models.spec import Columns
 
 
@@ -52,3 +55,23 @@ def build_model(settings: ModelSettings, columns: Columns, shape: Shape) -> nn.M
     if not any(module is embeddings for module in model.modules()):
         raise UserError(f"{where} must keep its first argument: add self.embeddings = embeddings.")
     return model
+
+
+def dense_shapes(
+    settings: ModelSettings, columns: Columns, shape: Shape
+) -> dict[str, tuple[int, ...]] | None:
+    """Give the shape of each weight that is not a table, without allocating any.
+
+    A user's class gives None, since it may not expect to be built twice or without memory.
+    """
+    if settings.name not in MODELS:
+        return None
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"), unallocated():
+            model = build_model(settings, columns, shape)
+    except (RuntimeError, TypeError, OverflowError) as error:
+        if "overflow" not in str(error).lower() and not isinstance(error, OverflowError):
+            raise
+        raise UserError("The model is too large for any memory. Lower its widths.") from None
+    tables = table_modules(model)
+    return {key: tuple(x.shape) for key, x in model.state_dict().items() if key not in tables}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recloom._torch.devices import where_float64_works
 from recloom.metrics.definitions import Range
 from recloom.metrics.plan import Pass, Plan
 
@@ -60,6 +61,7 @@ def _vector(plan: Plan, what: str, values: Tensor, labels: Tensor | None) -> Ten
     if not isinstance(values, Tensor) or values.dtype.is_complex or values.layout != torch.strided:
         got = f"{values.layout} {values.dtype}" if isinstance(values, Tensor) else type(values)
         raise TypeError(f"Task {plan.name!r}: {what} must be a tensor, dense and real; got {got}.")
+    values = where_float64_works(values)
     if values.dim() != 1:
         if sum(size > 1 for size in values.shape) > 1:
             raise ValueError(
@@ -100,7 +102,7 @@ def rank_classes(plan: Plan, scores: Tensor, labels: Tensor) -> tuple[Tensor, Te
     if not isinstance(scores, Tensor) or scores.dim() != 2 or not scores.shape[1]:
         raise ValueError(f"Task {plan.name!r}: predictions must be a [rows, classes] tensor.")
     _vector(plan, "predictions", scores[:, 0], labels)
-    scores, labels = scores.detach(), labels.detach().double()
+    scores, labels = where_float64_works(scores.detach()), labels.detach().double()
     known = (labels >= 0) & (labels < scores.shape[1]) & (labels == labels.round())
     own = scores.gather(1, torch.where(known, labels, 0).long()[:, None])
     higher = torch.where(scores.isnan().any(1), math.nan, (scores > own).sum(1).float())

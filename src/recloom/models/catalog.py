@@ -14,7 +14,7 @@ DEEP = (
         {"ge": 0, "lt": 1},
     ),
 )
-_EXPERTS = Setting("experts", 3, "How many shared experts.")
+_EXPERTS = Setting("experts", 3, "How many shared experts.", {"ge": 1, "le": 1000})
 
 
 def _histories(columns: Columns) -> dict[str, Any]:
@@ -42,7 +42,7 @@ _SPECS = (
         "Wang et al., 2021",
         (
             *DEEP,
-            Setting("cross_layers", 2, "How many cross layers.", {"ge": 0}),
+            Setting("cross_layers", 2, "How many cross layers.", {"ge": 0, "le": 1000}),
             Setting("cross_rank", 64, "Their inner width."),
         ),
     ),
@@ -109,7 +109,7 @@ _SPECS = (
         "recloom.models.multitask:PLE",
         "Also experts of each task's own, in several levels",
         "Tang et al., 2020",
-        (*DEEP, _EXPERTS, Setting("levels", 2, "How many levels of experts.")),
+        (*DEEP, _EXPERTS, Setting("levels", 2, "How many levels of experts.", {"ge": 1, "le": 32})),
     ),
 )
 MODELS = {spec.name: spec for spec in _SPECS}

@@ -1,5 +1,6 @@
 """Deciding when to capture, and keeping every capture."""
 
+import atexit
 import os
 import shutil
 import tempfile
@@ -23,7 +24,8 @@ class Profiler:
                 ...
         profiler.export("trace.json")
 
-    Start, step and stop it on one thread: the one whose operators you want.
+    Start, step and stop it on one thread: the one whose operators you want. If the program ends
+    first, it is stopped then.
 
     Args:
         schedule: Which steps to capture, as counted by `step()`. By default, everything.
@@ -55,6 +57,7 @@ class Profiler:
         self._folder = None if folder is None else Path(folder).absolute()
         self.traces: list[Path] = []
         self._thread: int | None = None  # while it runs
+        self._process = 0
         self._capture: Capture | None = None
         # The annotations from before the first cycle, in case the job ends without a captured step.
         self._early: Capture | None = None
@@ -83,6 +86,8 @@ class Profiler:
         if self._capture is None and self._schedule and self._schedule.active:
             self._capture = Capture(self._limits, None, first_step, early=True)
         self._thread = threading.get_ident()
+        self._process = os.getpid()
+        atexit.register(self._stop_at_exit)
         self._begin_step()
         return self
 
@@ -120,10 +125,17 @@ class Profiler:
         if self._wants_operators and self._thread != threading.get_ident():
             raise RuntimeError("Step and stop a Profiler on the thread that started it.")
 
+    def _stop_at_exit(self) -> None:
+        """Kineto would crash a process that ends while it collects."""
+        if self._process == os.getpid():
+            self._thread = threading.get_ident()
+            self._stop(None)
+
     def _stop(self, error: BaseException | None) -> None:
         if self._thread is None:
             return
         self._check_thread()
+        atexit.unregister(self._stop_at_exit)
         # Without a schedule or a call of step(), there are no steps.
         if self._step_span is not None and (self._steps or self._schedule):
             self._step_span.args["partial_step"] = True

@@ -43,7 +43,7 @@ class Task(LabelReader[OptionsT]):
 
     @abstractmethod
     def link(self, scaled: "Tensor") -> "Tensor":
-        """Turn `center + spread * outputs` into the scores that users get."""
+        """Turn `center + spread * outputs` into the scores that users get, keeping their order."""
 
     @abstractmethod
     def loss(

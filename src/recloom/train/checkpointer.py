@@ -69,6 +69,11 @@ class Checkpointer:
     def trap_signals(self) -> None:
         self._trap.install()
 
+    def save_before_validating(self) -> None:
+        """Save the start of a run that validates first, so that a resume owns its hooks' files."""
+        if self._run.validation_due and not self._state.resumed:
+            self._save()
+
     def save_after_step(self) -> None:
         """Save if so many steps have passed, or a hook has paused the run."""
         state = self._state
@@ -85,7 +90,7 @@ class Checkpointer:
 
         The first validation is an exception: mistakes show there, and it writes the first model.
         """
-        can_wait = self._run.validation_due and self._state.position.validated_step
+        can_wait = self._run.validation_due and self._state.position.has_validated
         if self._signal() is None and not can_wait:
             self._save()
         self._obey_signal()

@@ -134,7 +134,9 @@ class Feed:
         """`used` is how many of the epoch's batches to pass over, or None if it is done."""
         if self._stateful != ("own" in state):
             raise UserError("Cannot resume: the batches are of another kind. Pass the same ones.")
-        if self._stateful:
+        if self._stateful and not epoch:  # No pass has begun, so `start` makes the first.
+            self._batches.load_state_dict(state["own"])
+        elif self._stateful:
             self._announce(epoch)
             self._batches.load_state_dict(state["own"])
             if not state["spent"]:

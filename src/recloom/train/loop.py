@@ -16,7 +16,7 @@ from recloom.train.hooks.checkpoint import Checkpoint, connect, is_extended, pol
 from recloom.train.hooks.non_finite_guard import raise_deferred_errors
 from recloom.train.run import Run
 from recloom.train.setup import Metrics, Setup
-from recloom.train.state import LastBatch, LoopState, Mean, StepResult
+from recloom.train.state import LastBatch, LoopState, Mean, Position, StepResult
 
 _OWN_RATE = "unscheduled_lr"  # in a parameter group, so that checkpoints hold it
 
@@ -60,8 +60,10 @@ class Loop:
         # leave some out, so it is called like any hook, and makes them through `super()`.
         self._saving_place = None if checkpoint is None or is_extended(checkpoint) else checkpoint
 
-    def go(self, *, resume: bool) -> None:
+    def go(self, *, resume: bool, validate_first: bool = False) -> None:
         self.state.may_resume = resume
+        if validate_first:  # A checkpoint's position replaces this one.
+            self.state.position = Position(validated_step=-1, validates_first=True)
         try:
             if self._checkpoint is not None:
                 connect(self._checkpoint, self.checkpointer)
@@ -80,6 +82,7 @@ class Loop:
         self._call("on_start", self.checkpointer.trap_signals)
         if self._checkpoint is not None:
             snapshot.hook_states(self.hooks)  # what cannot be saved should fail now, not later
+            self.checkpointer.save_before_validating()
         while True:
             if self.state.position.training:
                 self._train([])

@@ -60,7 +60,7 @@ class Run:
 
     @property
     def epoch(self) -> int:
-        """Counted from 1."""
+        """Counted from 1. It is 0 in a validation of the starting weights."""
         return self._state.position.epoch
 
     @property
@@ -122,7 +122,7 @@ class Run:
         if self._valid is None or position.step == position.validated_step:
             return False
         # A pause leaves no mark on the run, but a run that has had no validation has no model.
-        first = self._state.paused and not position.validated_step
+        first = self._state.paused and not position.has_validated
         return first or self._finished or (position.step % every == 0 if every else self.epoch_done)
 
     @property

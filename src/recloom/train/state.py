@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from recloom._torch.devices import where_float64_works
+
 Phase = Literal["train", "valid"]
 
 
@@ -40,6 +42,7 @@ class Mean:
 
     def add(self, loss: torch.Tensor, rows: int) -> None:
         if rows:  # the mean loss of no rows may well be NaN
+            loss = where_float64_works(loss)
             self.total = self.total + (loss.item() if loss.is_cpu else loss.double()) * rows
             self.rows += rows
 
@@ -56,9 +59,14 @@ class Position:
     batches: int = 0  # of this epoch's training
     epoch_done: bool = True
     training: bool = False  # between a training phase's start and its end
-    validated_step: int = 0
+    validated_step: int = 0  # -1 while the starting weights wait for their validation
+    validates_first: bool = False
     stopped: bool = False  # for good
     metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def has_validated(self) -> bool:
+        return self.validated_step >= (0 if self.validates_first else 1)
 
 
 @dataclass

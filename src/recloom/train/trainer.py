@@ -117,6 +117,7 @@ class Trainer:
         epochs: int | None = None,
         steps: int | None = None,
         resume: bool = False,
+        validate_first: bool = False,
     ) -> Run:
         """Train until the epochs or the steps are done, or a hook stops it.
 
@@ -126,6 +127,8 @@ class Trainer:
             epochs: By default 1, or as many as `steps` takes.
             steps: The most optimizer steps.
             resume: Go on from the `Checkpoint` hook's newest checkpoint, if it has one.
+            validate_first: Validate the starting weights too, as epoch 0, so that they stay the
+                best if nothing beats them. A resumed run does as it was first told.
         """
         steps = None if steps is None else whole_number("steps", steps)
         epochs = (None if steps else 1) if epochs is None else whole_number("epochs", epochs)
@@ -136,5 +139,7 @@ class Trainer:
             raise ValueError("A schedule needs an end, and the batches have no len(). Pass steps.")
         if self._setup.validate_every and valid is None:
             raise ValueError("validate_every needs validation batches: fit(train, valid).")
-        loop.go(resume=resume)
+        if validate_first and valid is None:
+            raise ValueError("validate_first needs validation batches: fit(train, valid).")
+        loop.go(resume=resume, validate_first=validate_first)
         return loop.run

@@ -20,11 +20,13 @@ class Candidate:
 
     Attributes:
         expected: The column names that the caller is looking for, which help to find a header.
+        length: How much of a file that may be growing is to be read.
     """
 
     path: Path
     settings: ReadSettings
     expected: Collection[str]
+    length: int | None = None
 
     def starts_with(self, magic: bytes) -> bool:
         with self.path.open("rb") as file:
@@ -32,7 +34,7 @@ class Candidate:
 
     @cached_property
     def text(self) -> TextFile:
-        return TextFile(self.path, self.settings.encoding, self.settings.skip_lines)
+        return TextFile(self.path, self.settings.encoding, self.settings.skip_lines, self.length)
 
     @cached_property
     def head(self) -> bytes:

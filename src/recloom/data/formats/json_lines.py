@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
@@ -19,6 +20,16 @@ from recloom.data.formats.objects import column_of
 from recloom.errors import UserError
 
 _DECODER = json.JSONDecoder(parse_int=str)
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"')
+
+
+def _is_too_deep(line: bytes) -> bool:
+    """Arrow's parser would overflow its stack, and Python's has a limit that varies."""
+    if len(line) <= limits.DEPTH or line.count(b"[") + line.count(b"{") <= limits.DEPTH:
+        return False
+    marks = np.frombuffer(_STRING.sub(b"", line), np.uint8)
+    steps = np.isin(marks, list(b"[{")).astype(np.int64) - np.isin(marks, list(b"]}"))
+    return bool(steps.cumsum().max(initial=0) > limits.DEPTH)
 
 
 class JsonLines(Format):
@@ -47,7 +58,9 @@ class JsonLines(Format):
     def _keys(self, block: bytes, line: int) -> list[str]:
         # Arrow fills a column for each key, which is ruinous if every row has keys of its own.
         first, _ = self._objects(block[: 1 << 16], line, Skipped(allowed=True))
-        if len({key for row in first for key in row}) < 500:
+        if len({key for row in first for key in row}) < 500 and not any(
+            map(_is_too_deep, block.splitlines())
+        ):
             options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
             try:
                 return list(pyarrow.json.read_json(pa.BufferReader(block), options).column_names)
@@ -74,10 +87,14 @@ class JsonLines(Format):
             if not text.strip():
                 continue
             try:
+                if _is_too_deep(text):
+                    raise RecursionError
                 row, problem = _DECODER.decode(text.decode()), "another kind of value"
                 if b"\\ud" in text or b"\\uD" in text:  # half of a surrogate pair is not text
                     json.dumps(row, ensure_ascii=False).encode()
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                row, problem = None, "it is nested too deeply"
+            except ValueError as error:
                 row, problem = None, getattr(error, "msg", type(error).__name__)
             if isinstance(row, dict):
                 rows.append(row)

@@ -2,9 +2,11 @@
 
 import codecs
 import contextlib
+import io
 import warnings
 from collections.abc import Generator, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -24,9 +26,30 @@ _MARKS = {  # UTF-32's begins with UTF-16's
 }
 
 
+def is_plain_text(start: bytes) -> bool:
+    """Say whether a file that starts so has a line break wherever it has that byte."""
+    return b"\0" not in start and not start.startswith((*_COMPRESSIONS, *_MARKS))
+
+
+class _Prefix(io.RawIOBase):
+    """Reads only the first bytes of a file."""
+
+    def __init__(self, file: BinaryIO, length: int) -> None:
+        self._file, self._left = file, length
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        piece = self._file.read(self._left if size < 0 else min(size, self._left))
+        self._left -= len(piece)
+        return piece
+
+
 class TextFile:
-    def __init__(self, path: Path, encoding: str, skip_lines: int) -> None:
+    def __init__(self, path: Path, encoding: str, skip_lines: int, length: int | None) -> None:
         self.path, self._encoding, self._skip_lines = path, encoding, skip_lines
+        self._length = length
         self._warned = False
 
     @property
@@ -35,7 +58,7 @@ class TextFile:
 
     def after(self, lines: int) -> "TextFile":
         """The same file, without so many more of its first lines."""
-        rest = TextFile(self.path, self._encoding, self._skip_lines + lines)
+        rest = TextFile(self.path, self._encoding, self._skip_lines + lines, self._length)
         rest._warned = self._warned
         return rest
 
@@ -69,7 +92,8 @@ class TextFile:
         with self.path.open("rb") as file:
             start = file.peek(4)
             codec = next((x for magic, x in _COMPRESSIONS.items() if start.startswith(magic)), None)
-            stream = file if codec is None else pa.CompressedInputStream(file, codec)
+            stream = file if self._length is None else _Prefix(file, self._length)
+            stream = stream if codec is None else pa.CompressedInputStream(stream, codec)
             try:
                 while piece := stream.read(size):
                     yield piece

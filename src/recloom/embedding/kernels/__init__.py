@@ -26,9 +26,19 @@ def _tuned(device: torch.device) -> Kernels:
 
         return cpu
     if device.type == "cuda" and importlib.util.find_spec("triton"):
-        from recloom.embedding.kernels.gpu import backend as gpu
+        try:
+            from recloom.embedding.kernels.gpu import backend as gpu
+            from recloom.embedding.kernels.gpu.probe import probe
 
-        return gpu
-    fix = "Install triton" if device.type == "cuda" else "Use the CPU or a CUDA device"
+            probe(device)
+        except Exception as error:  # Triton raises whatever its compiler and the system do.
+            fix = (
+                f"Triton cannot build its kernels ({type(error).__name__}: {error}). It needs a C "
+                "compiler, Python's headers, and a TRITON_CACHE_DIR that can be written to"
+            )
+        else:
+            return gpu
+    else:
+        fix = "Install triton" if device.type == "cuda" else "Use the CPU or a CUDA device"
     warnings.warn(f"Tables on {device} run on slow reference kernels. {fix}.", stacklevel=1)
     return reference

@@ -67,7 +67,10 @@ def quantize(module: BatchedEmbedding, bits: int = 8) -> QuantizedEmbedding: ...
 @overload
 def quantize(module: nn.Module, bits: int = 8) -> nn.Module: ...
 def quantize(module: nn.Module, bits: int = 8) -> nn.Module:
-    """Return a copy of `module` in which every `BatchedEmbedding` is a `QuantizedEmbedding`."""
+    """Return a copy of `module` in which every `BatchedEmbedding` is a `QuantizedEmbedding`.
+
+    A table on the meta device becomes one of zeros on the CPU, ready for `load_state_dict`.
+    """
     operators = operators_in(module)
     if not operators:
         raise ValueError(f"{type(module).__name__} holds no BatchedEmbedding to quantize.")
@@ -77,6 +80,8 @@ def quantize(module: nn.Module, bits: int = 8) -> nn.Module:
 
 def _encode(table: Table, weight: torch.Tensor, bits: int) -> torch.Tensor:
     shape = (table.rows, quantized_row_bytes(table.dim, bits))
+    if weight.is_meta:
+        return memory.zeros(shape, torch.uint8, torch.device("cpu"))
     result = memory.zeros(shape, torch.uint8, weight.device)
     top = 2**bits - 1
     height = max(1, _BLOCK_ELEMENTS // table.dim)

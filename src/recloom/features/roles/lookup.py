@@ -65,11 +65,13 @@ class Lookup(Role[TableOptionsT]):
         self._may_hash = earlier is None
         if self.options.table:
             return
-        if earlier is not None and isinstance(known := earlier.tables[self.table], Buckets):
-            self.tables[self.table] = known
-        else:
-            buckets = self.options.buckets
-            self.tables[self.table] = Buckets(buckets) if buckets else Vocabulary()
+        known = None if earlier is None else earlier.tables[self.table]
+        if isinstance(known, Buckets) or self.options.buckets:
+            self.tables[self.table] = known or Buckets(self.options.buckets)
+            return
+        self.tables[self.table] = counted = Vocabulary()
+        if known is not None:
+            counted.carry_over(known.rare)
 
     def count(self, chunk: Chunk, training: Mask) -> None:
         if isinstance(table := self.tables[self.table], Vocabulary):
@@ -80,7 +82,7 @@ class Lookup(Role[TableOptionsT]):
     def learn(self, sample: pa.Array, earlier: Self | None) -> None:
         if self.options.table or not isinstance(counted := self.tables[self.table], Vocabulary):
             return
-        ids = counted.frequent(self.settings.min_count)
-        if earlier is not None and isinstance(known := earlier.tables[self.table], Vocabulary):
-            ids = pa.concat_arrays([known.ids, ids])
-        self.tables[self.table] = Vocabulary(ids)
+        known = None if earlier is None else earlier.tables[self.table]
+        assert not isinstance(known, Buckets)
+        limits = self.settings.min_count, self.settings.max_vocabulary
+        self.tables[self.table] = counted.admit(*limits, known)

@@ -5,14 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from recloom.artifact import layout
-from recloom.artifact.manifest import RunManifest, damaged_error, reading
+from recloom.artifact.manifest import RunManifest, damaged_error, is_bundle, reading
 from recloom.artifact.run_folder import is_run
 from recloom.artifact.stored import StoredModel
 from recloom.data.settings import Section
 from recloom.errors import UserError, suggest
 from recloom.features.kinds import Kind
 from recloom.features.roles.ignored import Ignored
-from recloom.job.config.reading import check_reading_only, read_config, warn_of_unused_options
+from recloom.job.config.reading import (
+    check_reading_only,
+    read_config,
+    read_stored_config,
+    warn_of_unused_options,
+)
 from recloom.job.config.stages import (
     Config,
     JobSections,
@@ -30,6 +35,8 @@ _FREE_ON_RESUME = (
 _FIXED_ALL_THE_SAME = ("run.predictions",)
 _FIXED_BY_WEIGHTS = ("data.labels", "data.bins", "data.id_spelling", "labels", "columns", "model")
 _NOT_IN_WEIGHTS = ("model.dropout", "model.init_scale")
+# These are the last keys that are written, in every format.
+_END_OF_RUN, _END_OF_BUNDLE = ("run", "hooks"), ("metrics", "train_window")
 # These describe the training files alone.
 _UNSET_FOR_SCORING = {"skip_lines": 0, "bad_rows": "error"}
 
@@ -50,6 +57,8 @@ def job_config(
     earlier = stored_config(Path(config.training.init_from))
     base = earlier.model_dump(exclude={"data": {"train", "valid"}, "run": True})
     base["columns"] = {n: c.model_dump() for n, c in earlier.columns.items() if c.kind.is_input}
+    for key in RunManifest.read(Path(config.training.init_from)).auto:
+        base["training"].pop(key, None)
     if config.data.valid:
         del base["data"]["split_by"]
     return read_config(path, assignments, flags, base)
@@ -58,7 +67,9 @@ def job_config(
 def stored_config(folder: Path) -> StoredConfig:
     RunManifest.read(folder)
     with reading(folder):
-        return StoredConfig.model_validate(read_config(folder / layout.CONFIG).model_dump())
+        return StoredConfig.model_validate(
+            read_stored_config(folder / layout.CONFIG, _END_OF_RUN).model_dump()
+        )
 
 
 def scoring_config(
@@ -66,7 +77,9 @@ def scoring_config(
 ) -> ScoringConfig:
     """`assignments` and `flags` say how the rows to be scored are written, where that differs."""
     check_reading_only(assignments, flags)
-    trained = read_config(model.config_file())
+    with reading(model.folder):
+        last_key = _END_OF_BUNDLE if is_bundle(model.folder) else _END_OF_RUN
+        trained = read_stored_config(model.config_file(), last_key)
     base = trained.model_dump()
     base["data"] |= _UNSET_FOR_SCORING
     config = read_config(None, assignments, flags, base)
@@ -100,7 +113,11 @@ def check_resumable(
             )
         for (file, digest), (old, old_digest) in zip(now.items(), then.items(), strict=True):
             if digest != old_digest:
-                how = "has changed" if file == old else f"is not the same data as {old}"
+                how = (
+                    "has changed, and not only by growing"
+                    if file == old
+                    else f"is not the same data as {old}"
+                )
                 raise UserError(f"Cannot resume {folder}: the {title} file {file} {how}. {fix}")
     before = _flat(stored)
     changes = [

@@ -18,6 +18,7 @@ from recloom.job.config.stages import CONFIG_VERSION, SECTIONS, Config, ModelSec
 from recloom.tasks.catalog import TASKS, Label
 
 Key = tuple[str, ...]
+MAX_DEPTH = 32
 
 # These sections have an entry for each column. Each has a class, and a key that a bare word sets.
 _BY_COLUMN: dict[str, tuple[type[BaseModel], str]] = {
@@ -46,10 +47,37 @@ def read_config(
         if value is not None:
             value = list(value) if isinstance(value, tuple) else value
             _assign(values, _parse_key(key), str(value) if isinstance(value, Path) else value)
+    _check_values(values)
     try:
         return Config.model_validate(values)
     except ValidationError as error:
         raise UserError(_explain(error.errors())) from None
+
+
+def _check_values(values: dict[str, Any]) -> None:
+    """Refuse what could be neither explained in a message nor written back."""
+    level: list[Any] = [values]
+    for _ in range(MAX_DEPTH):
+        for text in (value for value in level if isinstance(value, str)):
+            if (shown := text.encode(errors="replace").decode()) != text:
+                raise UserError(f"{shown} is not UTF-8, so a config cannot hold it. Rename it.")
+        parts = ([*x, *x.values()] if isinstance(x, dict) else x for x in level)
+        level = [inner for part in parts if isinstance(part, list | tuple) for inner in part]
+    if level:
+        raise _too_deep("The config")
+
+
+def _too_deep(what: str) -> UserError:
+    return UserError(f"{what} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+
+
+def read_stored_config(path: Path, last_key: Key) -> Config:
+    """Every key has a default, so a file that has lost its end would otherwise pass."""
+    text = path.read_bytes()
+    config, title, key = read_config(path), *last_key
+    if key not in tomllib.loads(text.decode("utf-8-sig")).get(title, {}):
+        raise ValueError(f"{path.name} has been cut short, and lacks {title}.{key}")
+    return config
 
 
 def check_reading_only(assignments: Iterable[str], flags: Iterable[str]) -> None:
@@ -107,6 +135,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise _too_deep(str(path)) from None
     if isinstance(version := values.get("version"), int) and version > CONFIG_VERSION:
         raise UserError(f"{path} has config version {version}. Upgrade Recloom to read it.")
     # A config means the same files from whichever folder it is used.
@@ -132,6 +162,8 @@ def _parse_assignment(assignment: str) -> tuple[Key, Any]:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:  # a shell would strip the quotes from text
         return key, text
+    except RecursionError:
+        raise _too_deep(f"--set {'.'.join(key)}") from None
     section = _BY_COLUMN[key[0]][0] if key[0] in _BY_COLUMN else SECTIONS.get(key[0])
     field = section.model_fields.get(key[-1]) if section else None
     # Such as a folder named 2024-01-05.

@@ -1,18 +1,15 @@
 """Exporting a run as a bundle: all that scoring needs, and nothing else."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from recloom import metrics
+from recloom._io.files import naming
 from recloom._torch import tensor_file
 from recloom.artifact import layout
-from recloom.artifact.bundle import describe_bundle, writing_bundle
+from recloom.artifact.bundle import describe_bundle, vouch_again, writing_bundle
 from recloom.artifact.manifest import RunManifest
 from recloom.artifact.run_folder import read_sample
 from recloom.embedding import quantize
@@ -20,8 +17,8 @@ from recloom.errors import UserError
 from recloom.features.rows import Rows
 from recloom.job.config.writing import config_text
 from recloom.job.export import onnx_graph
+from recloom.job.metrics import JobMetrics
 from recloom.job.scoring.saved import SavedModel
-from recloom.tasks.base import Task
 
 _EXACT, _ONNX_TOLERANCE = 1e-6, 1e-5
 
@@ -38,25 +35,28 @@ class Exported:
     bundle_bytes: int
 
 
-def export(run: Path, out: Path, bits: int | None, onnx: bool) -> Exported:
+def export(run: Path, out: Path, bits: int | None, onnx: bool, trust_code: bool) -> Exported:
     """`out` appears only once its scores have been checked."""
     RunManifest.read(run)
     if onnx:
         onnx_graph.require_packages()
-    saved, rows = SavedModel(run), read_sample(run)
+    saved, rows = SavedModel(run, trust_code=trust_code), read_sample(run)
     with writing_bundle(out) as folder:
         _write(saved, folder, bits)
-        bundle, spreads = SavedModel(folder), np.array(saved.encoder.scales)[:, 1]
-        before, after = saved.scores(rows), bundle.scores(rows)
+        bundle, spreads = SavedModel(folder, announce=False), np.array(saved.encoder.scales)[:, 1]
+        outputs = saved.outputs(rows), bundle.outputs(rows)
+        before, after = (saved.objective.scores(each).numpy() for each in outputs)
         difference, onnx_difference = float(np.abs((after - before) / spreads).max()), None
         _require("The bundle", difference, np.inf if bits else _EXACT)
         if onnx:
-            onnx_graph.write(bundle, folder / layout.ONNX)
+            with naming(folder / layout.ONNX):
+                onnx_graph.write(bundle, folder / layout.ONNX)
             served = onnx_graph.scores(folder / layout.ONNX, rows)
             onnx_difference = float(np.abs((served - after) / spreads).max())
             _require("The ONNX graph", onnx_difference, _ONNX_TOLERANCE)
+            vouch_again(folder)
         sizes = [model.stored.weights_file().stat().st_size for model in (saved, bundle)]
-    was, now = (_headlines(saved.config.tasks, scores, rows) for scores in (before, after))
+    was, now = (_headlines(saved, each, rows) for each in outputs)
     headlines = {name: (was[name], now[name]) for name in was}
     return Exported(len(rows), difference, onnx_difference, headlines, *sizes)
 
@@ -79,14 +79,12 @@ def _require(what: str, difference: float, tolerance: float) -> None:
         )
 
 
-def _headlines(
-    tasks: Sequence[Task[Any]], scores: NDArray[np.float64], rows: Rows
-) -> dict[str, float]:
-    names = [task.column for task in tasks]
-    judge = metrics.MetricSet([metrics.Task(task.column, [task.headline]) for task in tasks])
-    predictions, labels = (
-        dict(zip(names, torch.tensor(values).unbind(1), strict=True))
-        for values in (scores, rows.labels)
+def _headlines(saved: SavedModel, outputs: torch.Tensor, rows: Rows) -> dict[str, float]:
+    tasks = saved.config.tasks
+    judge = JobMetrics({task.column: [task.headline] for task in tasks})
+    scores, labels, logits = (
+        dict(zip(saved.objective.labels, values.unbind(1), strict=True))
+        for values in (saved.objective.scores(outputs), torch.tensor(rows.labels), outputs)
     )
-    judge.update(predictions, labels, torch.tensor(rows.weights.prod(1)))
-    return dict(judge.compute())
+    judge.update(scores, labels, logits=logits, weights=torch.tensor(rows.weights.prod(1)))
+    return judge.compute()

@@ -55,9 +55,11 @@ class BestCurves(TracksBest):
             return
         weights = batch.data.weights
         for task in self._tasks:
-            known = ~batch.target[task].isnan()
-            p, y = (values[task][known].cpu() for values in (batch.output, batch.target))
-            w = torch.ones_like(p) if weights is None else weights[known].cpu()
+            # The batch is as the loader gave it, so its weights may be on another device.
+            p, y = (values[task].cpu() for values in (batch.output, batch.target))
+            w = torch.ones_like(p) if weights is None else weights.cpu()
+            known = ~y.isnan()
+            p, y, w = p[known], y[known], w[known]
             place = ((p.logit() / _LARGEST_LOGIT + 1) * (_BINS / 2)).clamp(0, _BINS - 1).long()
             sums = [np.bincount(place, values, _BINS) for values in (w, w * y, w * p)]
             self._bins[task] = self._bins.get(task, 0) + np.array(sums, np.float64)

@@ -30,7 +30,14 @@ def write_report(folder: Path) -> Path:
         page = _Report(folder).page()
     except UserError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         raise damaged_error(folder, repr(error)) from None
     write_text(path := folder / layout.REPORT, page)
     return path
@@ -77,7 +84,8 @@ class _Report:
             yield _note(text + "It has not been validated yet.")
             return
         epoch, step = self._best["epoch"], self._best["step"]
-        yield _note(text + f"The best model is from epoch {epoch}, step {step:,}.")
+        best = f"is from epoch {epoch}, step {step:,}" if step else "has the starting weights"
+        yield _note(text + f"The best model {best}.")
         for kind, tasks in self._kinds.items():
             names, metrics = kind.metrics, self._best["metrics"]
             rows = [[task, *(_fixed(metrics[f"{task}/{m}"]) for m in names)] for task in tasks]

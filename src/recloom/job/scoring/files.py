@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from recloom._io.table_writer import is_csv, table_writer
+from recloom.data.cells.text import decoded, matches
 from recloom.data.chunk import Chunk, Skipped
 from recloom.data.mixed import unmixed
 from recloom.data.source import open_sources
@@ -16,6 +18,9 @@ from recloom.errors import UserError
 from recloom.job.forward import measure
 from recloom.job.metrics import build_metrics
 from recloom.job.scoring.saved import SavedModel
+
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
+_SIGNED_NUMBER = r"^[+-]?[\d.,]+([eE][+-]?\d+)?$"
 
 
 class FileScorer:
@@ -33,7 +38,7 @@ class FileScorer:
             for batch in saved.batches(saved.encode(chunk, targets)) if len(chunk) else ():
                 with torch.no_grad():
                     result = measure(saved.objective, saved.model, batch)
-                metrics.update(result.scores, result.labels, **result.metric_inputs or {})
+                metrics.update(result.scores, result.labels, **result.metric_inputs)
         if not count:
             raise UserError(
                 f"No row has a value for {config.data.labels}. For such rows, use `recloom "
@@ -41,7 +46,9 @@ class FileScorer:
             )
         return {"rows": count, **metrics.compute()}
 
-    def predict(self, files: Sequence[Path], out: Path, keep: Sequence[str]) -> int:
+    def predict(
+        self, files: Sequence[Path], out: Path, keep: Sequence[str], escape_formulas: bool = False
+    ) -> int:
         """Write the kept columns and the scores of each row, in order, and count the rows."""
         keep, saved = list(dict.fromkeys(keep)), self.saved
         names = [f"{label}_score" for label in saved.config.data.labels]
@@ -57,7 +64,7 @@ class FileScorer:
             )
             for chunk in self._chunks(files, dict.fromkeys(keep, "to keep"))
         )
-        return _write(batches, out)
+        return _write(batches, out, escape_formulas)
 
     def _chunks(self, files: Sequence[Path], extra: dict[str, str]) -> Iterator[Chunk]:
         """Give the model's inputs and the `extra` columns, once every file has been checked."""
@@ -76,10 +83,11 @@ class FileScorer:
                     yield chunk
 
 
-def _write(batches: Iterator[pa.RecordBatch], out: Path) -> int:
+def _write(batches: Iterator[pa.RecordBatch], out: Path, escape_formulas: bool) -> int:
     as_csv, count = is_csv(out), 0
     try:
         batches = map(_as_text, batches) if as_csv else batches
+        batches = map(_escaped, batches) if escape_formulas else batches
         if (first := next(batches, None)) is None:
             raise UserError("There is no row to score. Check the files.")
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -110,3 +118,17 @@ def _as_text(batch: pa.RecordBatch) -> pa.RecordBatch:
         return pa.array(cells, pa.large_string(), size=len(values))
 
     return pa.record_batch([*map(written, batch.columns)], batch.schema.names)
+
+
+def _escaped(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Put an apostrophe before any text, names included, that a spreadsheet would run."""
+
+    def escaped(values: pa.Array) -> pa.Array:
+        if decoded(values).type not in _TEXT_TYPES:
+            return values
+        text = decoded(values).cast(pa.large_string())
+        runs = matches(text, r"^(\s*[=+@-]|[\t\r\n])") & ~matches(text, _SIGNED_NUMBER)
+        return pc.if_else(runs, pc.utf8_replace_slice(text, 0, 0, "'"), text)
+
+    names = escaped(pa.array(batch.schema.names)).to_pylist()
+    return pa.record_batch([*map(escaped, batch.columns)], names)

@@ -1,26 +1,50 @@
 """Loading a trained model, from a run folder or a bundle."""
 
+import os
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from recloom._torch import tensor_file
-from recloom.artifact.manifest import reading
+from recloom.artifact.manifest import damaged_error, reading
 from recloom.artifact.stored import StoredModel
 from recloom.data.chunk import Chunk
 from recloom.embedding import quantize
+from recloom.embedding.kernels.interface import quantized_row_bytes
+from recloom.embedding.store.base import unallocated
+from recloom.errors import UserError
+from recloom.features.encoder import Shape
 from recloom.features.rows import Rows, Targets
+from recloom.job import trust
 from recloom.job.batches import SCORING_BATCH, Loader
 from recloom.job.config.continuing import scoring_config
+from recloom.job.config.stages import ScoringConfig
 from recloom.job.forward import outputs_of
-from recloom.job.model import build_model
+from recloom.job.model import build_model, dense_shapes, table_dim, table_names
+from recloom.models.catalog import MODELS
 from recloom.tasks.objective import Objective
+
+
+class _Process:
+    """The lock is here so that a model can be pickled, and so that a fork cannot leave it held."""
+
+    lock, forked = threading.Lock(), False
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.lock, cls.forked = threading.Lock(), True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Process.after_fork)
 
 
 def read_weights(stored: StoredModel) -> dict[str, torch.Tensor]:
@@ -31,33 +55,49 @@ def read_weights(stored: StoredModel) -> dict[str, torch.Tensor]:
 class SavedModel:
     """A model with its encoder. It counts the ids that it encodes, and threads may share it.
 
-    `assignments` and `flags` say how the rows to be scored are written, where that differs.
+    Args:
+        assignments, flags: How the rows to be scored are written, where that differs.
+        trust_code: Whether the model's module may lie inside the folder.
+        announce: Whether to say that a user's module is imported.
     """
 
     def __init__(
-        self, folder: Path, assignments: Sequence[str] = (), flags: Mapping[str, Any] | None = None
+        self,
+        folder: Path,
+        assignments: Sequence[str] = (),
+        flags: Mapping[str, Any] | None = None,
+        *,
+        trust_code: bool = False,
+        announce: bool = True,
     ) -> None:
         self.stored = StoredModel(folder)
         weights = read_weights(self.stored)
         self.config = config = scoring_config(self.stored, assignments, flags or {})
         self.encoder = self.stored.encoder(config.columns, config.data)
-        with reading(folder):
-            if len(self.encoder.scales) != len(config.labels):
-                raise ValueError("its labels are not those that it was trained on")
-            with torch.random.fork_rng(devices=[]):  # Building a model draws random numbers.
-                model = build_model(config.model, config.columns, self.encoder.shape)
-            if self.stored.bits:
-                model = quantize(model, self.stored.bits)
-            model.load_state_dict(weights)
-        self.model, self.objective = model.eval(), Objective(config.tasks, self.encoder.scales)
-        self._lock = threading.Lock()
+        _check_shapes(self.stored, config, self.encoder.shape, weights)
+        if config.model.name in MODELS:
+            self.model = self._built(weights)
+        else:
+            trust.announce(folder, [config.model.name] * announce)
+            with trust.importing_for(folder, trust_code), _blaming(config.model.name):
+                self.model = self._built(weights)
+        self.objective = Objective(config.tasks, self.encoder.scales)
         self._ids: Counter[str] = Counter()
         self._unseen: Counter[str] = Counter()
+
+    def _built(self, weights: Mapping[str, torch.Tensor]) -> nn.Module:
+        config, bits = self.config, self.stored.bits
+        # Building a model draws random numbers. Tables that will be quantized need no floats.
+        with torch.random.fork_rng(devices=[]), unallocated() if bits else nullcontext():
+            model = build_model(config.model, config.columns, self.encoder.shape)
+        model = quantize(model, bits) if bits else model
+        model.load_state_dict(weights)
+        return model.eval()
 
     def encode(self, chunk: Chunk, targets: Targets | None = None) -> Rows:
         rows = self.encoder.encode(chunk, targets)
         counts = self.encoder.count_unseen(rows)
-        with self._lock:
+        with _Process.lock:
             for column, (ids, unseen) in counts.items():
                 self._ids[column] += ids
                 self._unseen[column] += unseen
@@ -66,26 +106,70 @@ class SavedModel:
     def batches(self, rows: Rows) -> Loader:
         return Loader(rows, self.encoder.shape, SCORING_BATCH)
 
-    def scores(self, rows: Rows) -> NDArray[np.float64]:
+    def outputs(self, rows: Rows) -> torch.Tensor:
+        if _Process.forked:
+            # A child has none of its parent's OpenMP threads, and would wait for them for ever.
+            torch.set_num_threads(1)
         tasks = len(self.objective.labels)
         with torch.no_grad():
-            outputs = [outputs_of(self.model, batch, tasks) for batch in self.batches(rows)]
-        return self.objective.scores(torch.cat(outputs)).numpy()
+            return torch.cat([outputs_of(self.model, batch, tasks) for batch in self.batches(rows)])
+
+    def scores(self, rows: Rows) -> NDArray[np.float64]:
+        return self.objective.scores(self.outputs(rows)).numpy()
 
     def unseen(self) -> dict[str, float]:
         """Give, by column, the share of the ids so far that have no row of their own."""
-        with self._lock:
+        with _Process.lock:
             read = [column for column in self.config.columns if self._ids[column]]
             return {column: self._unseen[column] / self._ids[column] for column in read}
 
     def unfamiliar(self) -> dict[str, float]:
         """Give the columns in which nearly every id so far was unknown, and that share.
 
-        It usually means that the ids are spelt differently than they were in training.
+        Unless validation had a like share, the ids are probably spelt otherwise than in training.
         """
-        shape = self.encoder.shape
+        shape, usual = self.encoder.shape, self.stored.manifest.unseen
         return {
             name: share
             for name, share in self.unseen().items()
-            if self._ids[name] >= 20 and share > 0.9 and shape.table_rows[shape.features[name]] > 1
+            if self._ids[name] >= 20
+            and share > max(0.9, usual.get(name, 0) + 0.2)
+            and shape.table_rows[shape.features[name]] > 1
         }
+
+
+def _check_shapes(
+    stored: StoredModel, config: ScoringConfig, shape: Shape, weights: Mapping[str, torch.Tensor]
+) -> None:
+    """The settings decide how much is allocated, so they must be borne out by the weights."""
+    if len(shape.scales) != len(config.labels) or stored.bits not in (None, 4, 8):
+        raise damaged_error(stored.folder, "its labels or bits are not those of its weights")
+    dim = table_dim(config.model, shape)
+    width = quantized_row_bytes(dim, stored.bits) if stored.bits else dim
+    names = table_names(shape)
+    wanted = {f"operator.{names[x]}.weight": (rows, width) for x, rows in shape.table_rows.items()}
+    # A model may keep its embeddings under any name, so tables go by the end of their keys.
+    found = {
+        end if (end := ".".join(key.split(".")[-3:])) in wanted else key: tuple(weight.shape)
+        for key, weight in weights.items()
+    }
+    if not wanted.items() <= found.items():
+        raise damaged_error(stored.folder, "its tables do not have the shapes that it states")
+    dense = dense_shapes(config.model, config.columns, shape)
+    if dense is not None and dense | wanted != found:
+        raise damaged_error(stored.folder, "its layers do not have the shapes that it states")
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """The files have been checked, so what goes wrong now is the doing of the user's class."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+        raise UserError(
+            f"Your model {name!r} could not be built and given its weights ({cause}). Check that "
+            "its code is as it was in training."
+        ) from error

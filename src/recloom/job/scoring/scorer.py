@@ -17,7 +17,7 @@ _CHUNK_ROWS = 1 << 16
 
 
 class Scorer:
-    """A trained model with its preprocessing. Several threads may share one.
+    """A trained model with its preprocessing. It can be shared by threads, forked and pickled.
 
         scorer = Scorer("runs/first")
         scorer.score([{"user": 7, "item": "a12"}])  # {"click": array([0.31])}
@@ -26,12 +26,17 @@ class Scorer:
         path: A run folder, or a bundle from `recloom export`.
         settings: How the rows are written, where that differs from training, as in
             `{"columns.price.decimal": ","}`.
+        trust_code: Allow the module of a model of your own to lie inside `path`.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
+        self,
+        path: str | os.PathLike[str],
+        settings: Mapping[str, Any] | None = None,
+        *,
+        trust_code: bool = False,
     ) -> None:
-        self._saved = SavedModel(Path(path), (), settings)
+        self._saved = SavedModel(Path(path), (), settings, trust_code=trust_code)
 
     @property
     def labels(self) -> list[str]:

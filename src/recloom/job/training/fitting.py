@@ -32,6 +32,7 @@ def fit(
     valid: Any = None,
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
+    trust_code: bool = False,
 ) -> Scorer:
     """Do what `recloom train` does, in this process, and return the best model.
 
@@ -44,6 +45,7 @@ def fit(
         valid: Like `data`. With none, rows are held out.
         settings: Values by the keys that `--set` takes.
         resume: Go on from the newest checkpoint in `out`.
+        trust_code: Allow modules that lie inside `out`, or inside the run to start from.
     """
     folder = Path(out)
     check_run_folder(folder, resume)
@@ -58,7 +60,7 @@ def fit(
         for rows, name in ((data, "data"), (valid, "valid")):
             if not (_are_paths(rows) or (rows is None and name == "valid")):
                 _write_rows(rows, Path(scratch, name), config.data.id_spelling)
-        job = TrainingJob(config, folder, resume, _Listener())
+        job = TrainingJob(config, folder, resume, _Listener(), trust_code)
         if job.place.ranks > 1:
             raise UserError("fit() trains in one process. For several, use `recloom train`.")
         threads = torch.get_num_threads()
@@ -69,7 +71,7 @@ def fit(
             raise UserError(str(error).replace(scratch + os.sep, "")) from None
         finally:
             torch.set_num_threads(threads)
-    return Scorer(folder)
+    return Scorer(folder, trust_code=trust_code)
 
 
 def _are_paths(data: Any) -> bool:

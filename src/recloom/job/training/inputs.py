@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from recloom.data.cache import Cache, digest, discard, usual_folder
+from recloom._io.files import require_utf8
+from recloom.artifact.manifest import RunManifest
+from recloom.data.cache import Cache, discard, is_whole, usual_folder
 from recloom.data.cells.numbers import WEIGHT
 from recloom.data.chunk import Skipped
-from recloom.data.source import Source, open_sources
+from recloom.data.files import expand
+from recloom.data.pinning import Pin, holding, pin
+from recloom.data.source import Source, sources_of
 from recloom.errors import UserError
 from recloom.features.inference import CONFIGURED, Findings, infer
 from recloom.features.roles.catalog import Column, make_roles
@@ -27,35 +31,51 @@ class Inputs:
     reasons: dict[str, str]  # These say why each column and label is read as it is.
     train: list[Source]
     valid: list[Source]
-    digests: dict[str, dict[str, str]]  # Under "train" and "valid", each file's is by its path.
+    pins: dict[str, list[Pin]]  # These are under "train" and "valid".
     cache: Cache | None
 
+    @property
+    def all_pins(self) -> list[Pin]:
+        return [*self.pins["train"], *self.pins["valid"]]
 
-def open_inputs(config: Config) -> Inputs:
+    @property
+    def digests(self) -> dict[str, dict[str, str]]:
+        return {
+            part: {str(each.file.path.absolute()): each.digest for each in pins}
+            for part, pins in self.pins.items()
+        }
+
+
+def open_inputs(config: Config, resumed: RunManifest | None = None) -> Inputs:
+    """A run that is `resumed` reads as much of each file as it did before."""
     _check_names(config)
-    train, valid = _open_files(config)
-    digests = {
-        part: {str(source.path.absolute()): digest(source.path) for source in sources}
-        for part, sources in (("train", train), ("valid", valid))
-    }
+    pins = {part: _pinned(getattr(config.data, part), part, resumed) for part in ("train", "valid")}
     cache = _open_cache(config.run)
-    resolved, reasons = _resolve(config, _findings(config, train, digests["train"], cache))
+    with holding([*pins["train"], *pins["valid"]]):
+        train, valid = _open_files(config, pins)
+    resolved, reasons = _resolve(config, _findings(config, train, pins["train"], cache))
     warn_of_unused_options(resolved)
     roles = make_roles(resolved.columns, resolved.data, {})
     for role in roles.values():
         role.check(roles)
     for source in train + valid:
         source.require(roles, "to use as an input")
-    return Inputs(resolved, reasons, train, valid, digests, cache)
+    return Inputs(resolved, reasons, train, valid, pins, cache)
 
 
-def _open_files(config: Config) -> tuple[list[Source], list[Source]]:
+def _pinned(given: Sequence[str], part: str, resumed: RunManifest | None) -> list[Pin]:
+    # The files may have moved, so they go by their order.
+    earlier = dict(enumerate([] if resumed is None else resumed.pins(part)))
+    return [pin(file, earlier.get(place)) for place, file in enumerate(expand(given))]
+
+
+def _open_files(config: Config, pins: dict[str, list[Pin]]) -> tuple[list[Source], list[Source]]:
     data = config.data
     special = {"weight": data.weight, "group": data.group, "split_by": data.split_by}
     owners = [column.table for column in config.columns.values() if column.table]
     expected = [*data.labels, *config.columns, *filter(None, special.values()), *owners]
-    train = open_sources(data.train, data, expected)
-    valid = open_sources(data.valid, data, [*expected, *train[0].columns])
+    train = sources_of((each.file for each in pins["train"]), data, expected)
+    valid = sources_of((each.file for each in pins["valid"]), data, [*expected, *train[0].columns])
     for source in train + valid:
         source.require(data.labels, "to use as a label")
         for key, name in special.items():
@@ -100,12 +120,17 @@ def _has_open_targets(config: Config) -> bool:
     return weight_is_open or any(label is None or label.lacks_decimal for label in labels)
 
 
-def origin(config: ModelSections, sources: Sequence[Source], digests: Sequence[str]) -> object:
+def origin(config: ModelSections, sources: Sequence[Source], pins: Sequence[Pin]) -> object:
     """Collect all that decides what reading these files gives."""
     files = [(source.path.name, source.file.partitions, source.columns) for source in sources]
     # The defaults are left out, because they count as "not given" when the roles are guessed.
     given = config.model_dump(include={"columns", "labels"}, exclude_unset=True)
-    return files, list(digests), config.data.model_dump(exclude={"train", "valid"}), given
+    return (
+        files,
+        [each.digest for each in pins],
+        config.data.model_dump(exclude={"train", "valid"}),
+        given,
+    )
 
 
 def _open_cache(run: RunSettings) -> Cache | None:
@@ -119,19 +144,21 @@ def _open_cache(run: RunSettings) -> Cache | None:
 
 
 def _findings(
-    config: Config, train: list[Source], digests: dict[str, str], cache: Cache | None
+    config: Config, train: list[Source], pins: list[Pin], cache: Cache | None
 ) -> Findings:
     if cache is not None:
-        entry = cache.entry("findings", origin(config, train, list(digests.values())))
+        entry = cache.entry("findings", origin(config, train, pins))
         with contextlib.suppress(OSError, ValueError):
-            return Findings.model_validate_json((entry / "findings.json").read_bytes())
-    found = infer(
-        train,
-        config.data,
-        config.columns,
-        _has_open_targets(config),
-        Skipped(config.data.skips_bad_rows),
-    )
+            if is_whole(entry):
+                return Findings.model_validate_json((entry / "findings.json").read_bytes())
+    with holding(pins):
+        found = infer(
+            train,
+            config.data,
+            config.columns,
+            _has_open_targets(config),
+            Skipped(config.data.skips_bad_rows),
+        )
     if cache is not None:
         discard(entry)
         with contextlib.suppress(OSError), cache.adding(entry) as folder:
@@ -141,6 +168,8 @@ def _findings(
 
 def _check_names(config: Config) -> None:
     data = config.data
+    for entry in (*data.train, *data.valid, config.training.init_from):
+        require_utf8(Path(entry).absolute())
     if not data.train:
         raise UserError("No training file. Name one, or set data.train in --config.")
     if not data.labels:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from recloom.artifact.manifest import RunManifest
+from recloom.artifact.run_folder import is_run
 from recloom.job.config.stages import Config, StoredConfig
 from recloom.job.training import launch
 from recloom.job.training.inputs import Inputs, open_inputs
@@ -24,15 +26,24 @@ class Outcome:
 class TrainingJob:
     """It is started here, and then trained by `session.train`."""
 
-    def __init__(self, config: Config, folder: Path, resume: bool, listener: Listener) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: Path,
+        resume: bool,
+        listener: Listener,
+        trust_code: bool = False,
+    ) -> None:
         self.config, self.folder, self.resume, self.listener = config, folder, resume, listener
+        self.trust_code = trust_code
         self.place = launch.find_place(config.sharding.workers)
 
     @cached_property
     def inputs(self) -> Inputs:
         """Only rank 0 opens the files."""
+        resumed = RunManifest.read(self.folder) if self.resume and is_run(self.folder) else None
         with self.listener.reading():
-            inputs = open_inputs(self.config)
+            inputs = open_inputs(self.config, resumed)
         self.listener.on_inputs(inputs)
         return inputs
 

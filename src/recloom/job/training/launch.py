@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from recloom.errors import RankError
+
 _MEETING = "RECLOOM_MEETING"  # a worker's way to find the others, in place of torchrun's address
 _LEADER = "RECLOOM_LEADER"
 _GRACE_SECONDS = 10
@@ -34,9 +36,32 @@ class Place:
         """Whether rank 0 started this process, and speaks for it."""
         return bool(self.rank) and not self.by_torchrun
 
+    def wait_for_all(self, timeout: float) -> None:
+        """Wait until every rank has loaded PyTorch and is about to meet the others.
+
+        PyTorch's own wait would notice neither a signal nor a rank that has died.
+        """
+        assert self.meeting is not None
+        folder = Path(self.meeting.removeprefix("file://")).parent
+        marks = [folder / f"ready-{rank}" for rank in range(self.ranks)]
+        marks[self.rank].touch()
+        deadline = time.monotonic() + timeout
+        while absent := [rank for rank, mark in enumerate(marks) if not mark.exists()]:
+            for rank, worker in enumerate(self.workers, 1):
+                if worker.poll() is not None:
+                    raise RankError.gone(f"Rank {rank}")
+            if self.is_worker and self._has_lost_leader():
+                raise RankError.gone("Rank 0")
+            if time.monotonic() > deadline:
+                raise RankError.silent(f"Rank {absent[0]}", timeout)
+            time.sleep(0.01)
+
     def is_orphan(self) -> bool:
         """Whether this worker's rank 0 has died."""
         time.sleep(0.2)  # a process closes its sockets before its children get a new parent
+        return self._has_lost_leader()
+
+    def _has_lost_leader(self) -> bool:
         return str(os.getppid()) != os.environ.get(_LEADER)
 
     def casualties(self) -> list[str]:

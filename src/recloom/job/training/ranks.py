@@ -1,9 +1,11 @@
 """Where a job trains: choosing a device, meeting the other ranks, and sharding the model."""
 
 import os
-import sys
+import signal
+import socket
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 import torch
@@ -21,6 +23,8 @@ from recloom.job.training.launch import Place
 from recloom.sharding import RankError, ShardedModel
 from recloom.sharding.sharder import shard_on
 
+_LOOPBACKS = {"lo", "lo0"}
+
 
 def choose_device(name: str, local_rank: int | None = None) -> torch.device:
     """`name` is `run.device`. One of several ranks takes its own GPU, as the current device."""
@@ -32,7 +36,8 @@ def choose_device(name: str, local_rank: int | None = None) -> torch.device:
             f"Several ranks cannot share {name}. Pass --device cuda, and choose their GPUs with "
             "CUDA_VISIBLE_DEVICES."
         )
-    number = int(name.partition(":")[2] or local_rank or 0)
+    # A scheduler may show each rank only its own GPU.
+    number = int(name.partition(":")[2] or (gpus > 1 and local_rank) or 0)
     if number >= gpus:
         found = f"finds {gpus} GPUs" if torch.backends.cuda.is_built() else "is a CPU build"
         raise UserError(
@@ -63,18 +68,15 @@ def joined(run: RunSettings, timeout: float, place: Place) -> Iterator[ProcessGr
     if place.ranks == 1:
         yield ProcessGroup(choose_device(run.device))
         return
-    if not place.by_torchrun:  # on one host, nothing needs to listen to the network
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     group = ProcessGroup()
     try:
-        distributed.init_process_group(
-            "gloo", place.meeting, timedelta(seconds=timeout), place.ranks, place.rank
-        )
-        group = ProcessGroup.of_all_ranks(torch.device("cpu"), timeout)
+        group = _meet(place, timeout)
         place.met = True
         device = group.together(lambda: choose_device(run.device, place.local_rank))
         if len(set(group.gather(device.type.encode()))) > 1:
             raise UserError("Some ranks have a GPU and others do not. Pass --device cpu.")
+        if device.type == "cuda":
+            _require_own_gpus(group.gather(_gpu_name(device).encode()))
         yield group if device.type == "cpu" else ProcessGroup.of_all_ranks(device, timeout)
     except RuntimeError as error:
         if (lost := _as_lost_rank(error, timeout)) is None:
@@ -84,6 +86,35 @@ def joined(run: RunSettings, timeout: float, place: Place) -> Iterator[ProcessGr
         group.leave()
         if distributed.is_initialized():
             distributed.destroy_process_group()
+
+
+def _meet(place: Place, timeout: float) -> ProcessGroup:
+    with ExitStack() as undo:
+        if not place.by_torchrun:
+            # On one host, nothing needs to listen to the network.
+            for name in _LOOPBACKS & {name for _, name in socket.if_nameindex()}:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            place.wait_for_all(timeout)
+        elif threading.current_thread() is threading.main_thread():
+            # A handler could not run while PyTorch waits, and there is nothing to clean up yet.
+            previous = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            undo.callback(signal.signal, signal.SIGTERM, previous)
+        distributed.init_process_group(
+            "gloo", place.meeting, timedelta(seconds=timeout), place.ranks, place.rank
+        )
+        return ProcessGroup.of_all_ranks(torch.device("cpu"), timeout)
+
+
+def _gpu_name(device: torch.device) -> str:
+    return f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+
+
+def _require_own_gpus(names: list[bytes]) -> None:
+    if len(set(names)) < len(names):
+        raise UserError(
+            f"{len(names)} ranks have only {len(set(names))} GPUs among them, and each needs its "
+            "own. Start fewer ranks, check CUDA_VISIBLE_DEVICES, or pass --device cpu."
+        )
 
 
 def _as_lost_rank(error: RuntimeError, timeout: float) -> RankError | None:

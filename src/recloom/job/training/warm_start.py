@@ -22,7 +22,7 @@ class EarlierRun:
         self._weights = read_weights(self._stored)
 
     def encoder(self) -> Encoder:
-        return self._stored.encoder(self._config.columns, self._config.data)
+        return self._stored.encoder(self._config.columns, self._config.data, to_go_on=True)
 
     def initialise(self, model: nn.Module) -> None:
         """Each new id starts as the unknown id, so the model starts by scoring as it did before."""

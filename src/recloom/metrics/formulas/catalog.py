@@ -42,6 +42,12 @@ _AT_K: dict[str, Callable[[str, int], Definition]] = {
 }
 
 
+def only_ranks(name: str) -> bool:
+    """Say whether a metric depends on nothing but the order of the predictions."""
+    is_ordinal = isinstance(find(name, Task("any", segments=1)), CurveMetric | RowMetric)
+    return is_ordinal and not name.startswith("threshold")  # That one reports a prediction.
+
+
 def find(name: str, task: Task) -> Definition:
     own = (*sums.at_threshold(task.threshold), *sums.recalibrated(task.negative_rate))
     known = {metric.name: metric for metric in (*_FIXED, *own)}

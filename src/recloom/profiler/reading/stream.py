@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from recloom.errors import UserError
+from recloom.profiler.reading.unescaped import decode_unescaped
 
-_CHUNK = 1 << 20
+_CHUNK = 1 << 16
 _LARGEST_VALUE = 1 << 26  # characters; far above any real event or header
+_LONGEST_RAW = 1 << 14  # This is how far an event may go on after an unescaped character.
 _SPACE = re.compile(r"\s*")
 _COMMA = re.compile(r"\s*,\s*(?=\{)")
 _EXPECTED = "Give a JSON trace from recloom.profiler or torch.profiler, gzipped or not."
@@ -129,10 +131,17 @@ class TraceStream:
                 # Whether it may only lack the rest of its text.
                 partial = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
                 size = len(self._text) - self._place
-                if not partial or size > _LARGEST_VALUE:
-                    raise self._invalid(error.msg.lower(), error.pos) from None
-                if not self._more(size):
+                if partial and size <= _LARGEST_VALUE and self._more(size):
+                    continue
+                if len(self._text) - error.pos < _LONGEST_RAW and self._more(_LONGEST_RAW):
+                    continue
+                stretch = self._text[self._place : error.pos + _LONGEST_RAW]
+                if (decoded := decode_unescaped(stretch, self._decode)) is not None:
+                    self._place += decoded[1]
+                    return decoded[0]
+                if partial and size <= _LARGEST_VALUE:
                     raise self._cut_short() from None
+                raise self._invalid(error.msg.lower(), error.pos) from None
             except (RecursionError, ValueError) as error:
                 raise self._invalid(str(error), self._place) from None
             else:
@@ -144,6 +153,6 @@ class TraceStream:
     def _invalid(self, problem: str, place: int) -> UserError:
         line = self._passed + self._text.count("\n", 0, place) + 1
         return UserError(
-            f"{self.path} is not valid JSON at line {line:,}: {problem}. If torch.profiler wrote "
-            "it, look there for a name with a quote in it, which older versions do not escape."
+            f"{self.path} is not valid JSON at line {line:,}: {problem}. Mend that line, or copy "
+            "the file again."
         )

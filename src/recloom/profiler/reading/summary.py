@@ -18,7 +18,7 @@ _TOP = 15
 PARTS = {
     Part.DATA_WAIT: ("data_wait", "data wait", "load ahead, or make the loader faster"),
     Part.EMBEDDINGS: ("embeddings", "embeddings", "try smaller dims or 16-bit tables"),
-    Part.DENSE: ("dense", "dense compute", "try a smaller model, a larger batch or bfloat16"),
+    Part.DENSE: ("dense", "dense compute", "try a smaller model or a larger batch"),
     Part.OPTIMIZER: ("optimizer", "the optimizer", "try a fused optimizer or a larger batch"),
     Part.COMMUNICATION: ("communication", "communication", "overlap it, or look for a slow rank"),
     Part.OTHER: ("other", "other or unmarked work", "read the top spans, or add annotations"),

@@ -21,7 +21,7 @@ Mode = Literal["min", "max"]
 
 @dataclass
 class Best:
-    """The best validation so far. Before there is one, its epoch is 0."""
+    """The best validation so far. It has no metrics until there is one. Epoch 0 is the start."""
 
     epoch: int = 0
     step: int = 0
@@ -107,7 +107,7 @@ class BestWeights(TracksBest):
                     f"BestWeights saves only tensors, and the model's {name!r} is not one. Have "
                     "get_extra_state return a tensor."
                 )
-        if self.state.epoch and not run.process_group.on_first(self._is_whole):
+        if self.state.metrics and not run.process_group.on_first(self._is_whole):
             self.state = Best()
 
     def _is_whole(self) -> bool:

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from recloom._io.files import naming
 from recloom.train.hooks.records import Records
 from recloom.train.run import Run
 
@@ -43,6 +44,6 @@ class History(Records):
             "time": round(time.time(), 3),
             "values": {name: x if math.isfinite(x) else None for name, x in values.items()},
         }
-        with self._path.open("ab") as file:
+        with naming(self._path), self._path.open("ab") as file:
             file.write(json.dumps(record).encode() + b"\n")
             self.state.size = file.tell()

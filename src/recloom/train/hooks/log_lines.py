@@ -28,8 +28,10 @@ class LogLines(Hook):
 
     def on_start(self, run: Run) -> None:
         self._parts, self._has_terminal = [], sys.stderr is not None and sys.stderr.isatty()
-        if run.resumed:
+        if run.resumed and run.epoch:
             self._print(f"Resuming in epoch {run.epoch}, after step {run.step}.")
+        elif run.resumed:
+            self._print("Resuming before the first step.")
         self._began = self._printed = time.monotonic()
 
     def on_step(self, run: Run) -> None:
@@ -37,7 +39,7 @@ class LogLines(Hook):
             return
         total = "" if run.batch_count is None else f" of {run.batch_count}"
         loss = "" if run.last_batch is None else f", loss {float(run.last_batch.loss):.4f}"
-        self._print(f"Epoch {run.epoch} {run.phase}: batch {run.batches_done}{total}{loss}")
+        self._print(f"{phase_title(run)}: batch {run.batches_done}{total}{loss}")
 
     def on_phase_end(self, run: Run) -> None:
         if run.phase == "train":
@@ -47,12 +49,17 @@ class LogLines(Hook):
         if not run.validation_due:
             step = "" if run.epoch_done else f", step {run.step}"
             seconds = time.monotonic() - self._began
-            self._print(f"Epoch {run.epoch}{step}: {'; '.join(self._parts)} ({seconds:.1f} s)")
+            when = f"Epoch {run.epoch}{step}" if run.epoch else "Before training"
+            self._print(f"{when}: {'; '.join(self._parts)} ({seconds:.1f} s)")
             self._parts, self._began = [], time.monotonic()
 
     def _print(self, line: str) -> None:
         print(line, file=sys.stderr, flush=True)
         self._printed = time.monotonic()
+
+
+def phase_title(run: Run) -> str:
+    return f"Epoch {run.epoch} {run.phase}" if run.epoch else "Validating before training"
 
 
 def _listed(metrics: Mapping[str, float], names: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ from torch import nn
 
 from recloom._distributed.group import ProcessGroup
 from recloom._torch import private
+from recloom._torch.devices import where_float64_works
 from recloom.errors import whole_number
 from recloom.train.feed import Feed
 from recloom.train.hook import Hook
@@ -87,7 +88,7 @@ class _Moments:
         self.squares: Any = 0.0
 
     def add(self, layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if (values := inputs[0].double()).numel():
+        if (values := where_float64_works(inputs[0]).double()).numel():
             variance, mean = torch.var_mean(values, [0, *range(2, values.dim())], correction=0)
             count = values.numel() // values.shape[1]
             self._merge(count, mean, variance * count)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from recloom._io.files import naming
 from recloom._io.table_writer import SUFFIXES, table_writer
 from recloom.train.hooks.best import Mode, TracksBest
 from recloom.train.run import Run
@@ -61,7 +62,8 @@ class Predictions(TracksBest):
             batch = pa.concat_tables([table for table in tables if len(table)] or tables)
         if self._writer is None:
             self._writer = self._open.enter_context(table_writer(self._path, batch.schema))
-        self._writer.write(batch)
+        with naming(self._path):
+            self._writer.write(batch)
 
     def _on_best(self, run: Run) -> None:
         self._open.close()

@@ -14,6 +14,7 @@ from recloom.train.run import Run
 REQUEST = "profile.request"
 USUAL_STEPS = Schedule(skip=8, warmup=2, active=20)  # after kernels have been compiled
 _POLL_SECONDS = 1.0
+_POLL_STEPS = 10
 
 
 class Profile(Hook):
@@ -51,9 +52,8 @@ class Profile(Hook):
     def on_step(self, run: Run) -> None:
         if run.phase != "train" or run.accumulating:
             return
-        if (now := time.monotonic()) >= self._next_poll:
-            self._next_poll = now + _POLL_SECONDS
-            self._take_request()
+        if steps := self._requested(run):
+            self._profiler.request(steps)
         _unless_unwritable(self._profiler.step)
 
     def on_phase_end(self, run: Run) -> None:
@@ -66,15 +66,25 @@ class Profile(Hook):
     def on_exception(self, run: Run) -> None:
         self._profiler.__exit__(None, run.exception, None)
 
-    def _take_request(self) -> None:
+    def _requested(self, run: Run) -> int:
+        if run.ranks > 1:  # One rank takes the file, and all must capture the same steps.
+            if run.step % _POLL_STEPS:
+                return 0
+            return int(run.process_group.maximum(0 if run.rank else self._take_request())[0])
+        if (now := time.monotonic()) < self._next_poll:
+            return 0
+        self._next_poll = now + _POLL_SECONDS
+        return self._take_request()
+
+    def _take_request(self) -> int:
         try:
             text = self._request.read_bytes()[:99].decode(errors="replace").strip()
             self._request.unlink()
         except OSError:
-            return
+            return 0
         if not (counted := text.isdecimal() and int(text) > 0) and text:
             warnings.warn(f"{self._request} holds {text!r}, not a number of steps.", stacklevel=1)
-        self._profiler.request(int(text) if counted else USUAL_STEPS.active)
+        return int(text) if counted else USUAL_STEPS.active
 
 
 def _unless_unwritable(action: Callable[[], None]) -> None:

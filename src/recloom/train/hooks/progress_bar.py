@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from recloom.train.hook import Hook
+from recloom.train.hooks.log_lines import phase_title
 from recloom.train.run import Run
 
 _REFRESH_SECONDS = 0.1
@@ -31,7 +32,7 @@ class ProgressBar(Hook):
             return
         if self._bar is None:
             self._bar = Progress(
-                TextColumn(f"Epoch {run.epoch} {run.phase}"),
+                TextColumn(phase_title(run)),
                 BarColumn(),
                 MofNCompleteColumn(),
                 TextColumn("{task.description}"),

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from recloom._io.files import naming
 from recloom.errors import UserError
 from recloom.train.hooks.records import Records
 from recloom.train.run import Run
@@ -29,9 +30,10 @@ class TensorBoard(Records):
         self._writer = self._kind(str(self._folder), purge_step=run.step + 1)
 
     def _write(self, run: Run, kind: str, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(f"{kind}/{name}", value, run.step)
-        self._writer.flush()
+        with naming(self._folder):
+            for name, value in values.items():
+                self._writer.add_scalar(f"{kind}/{name}", value, run.step)
+            self._writer.flush()
 
     def on_end(self, run: Run) -> None:
         if self._writer is not None:

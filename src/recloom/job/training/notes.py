@@ -1,0 +1,76 @@
+"""What a user should hear about the data before training starts."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from recloom._io.units import bytes_text
+from recloom.data.names import setting
+from recloom.data.pinning import Pin
+from recloom.features.dataset import Prepared
+from recloom.features.encoder import Encoder
+from recloom.features.hashing import Buckets
+from recloom.features.settings import EncodingSettings
+from recloom.job.analysis.leaks import find_leaks
+from recloom.job.config.stages import ResolvedConfig
+from recloom.job.training.inputs import Inputs
+from recloom.job.training.listener import Listener
+
+
+def tell_of_data(
+    listener: Listener, inputs: Inputs, data: Prepared, earlier: Encoder | None, reused: bool
+) -> None:
+    config = inputs.config
+    for text in (*_notes(config, data, reused), *_unread_notes(inputs.all_pins)):
+        listener.note(text)
+    if earlier is not None:
+        listener.note(_added_note(earlier, data.encoder))
+    for text in (*_full_warnings(data.encoder, config.data), *_leak_warnings(config, data)):
+        listener.warn(text)
+
+
+def _unread_notes(pins: Sequence[Pin]) -> Iterator[str]:
+    for pin in pins:
+        if unread := pin.size - (pin.file.length or 0):
+            yield f"{pin.file.path} has grown. This run leaves out its last {bytes_text(unread)}."
+
+
+def _added_note(earlier: Encoder, encoder: Encoder) -> str:
+    known = earlier.vocabularies
+    added = {name: len(table) - len(known[name]) for name, table in encoder.vocabularies.items()}
+    parts = ", ".join(f"{count:,} to {name!r}" for name, count in added.items() if count)
+    return f"Added {sum(added.values()):,} new ids{': ' * bool(parts)}{parts}."
+
+
+def _full_warnings(encoder: Encoder, settings: EncodingSettings) -> Iterator[str]:
+    for name, table in encoder.vocabularies.items():
+        if refused := np.count_nonzero(table.rare.counts >= settings.min_count):
+            yield (
+                f"{name!r} has reached data.max_vocabulary, so at least {refused:,} new ids got "
+                "no row, and read that of unknown ids. Raise it, or train afresh to drop old ids."
+            )
+
+
+def _notes(config: ResolvedConfig, data: Prepared, reused: bool) -> Iterator[str]:
+    tables = data.encoder.shape.table_rows
+    yield (
+        f"{len(data.train):,} training and {len(data.valid):,} validation rows"
+        f"{', from the cache' * reused}; {sum(tables.values()):,} embedding rows in "
+        f"{len(tables)} tables."
+    )
+    if data.unlabelled:
+        yield f"Left out {data.unlabelled:,} rows that have no label."
+    if data.skipped.rows:
+        yield data.skipped.summary()
+    for name, table in data.encoder.tables.items():
+        if isinstance(table, Buckets) and not config.columns[name].buckets:
+            yield f"Hashed {name!r} into {table.rows:,} rows: it exceeds data.max_vocabulary."
+
+
+def _leak_warnings(config: ResolvedConfig, data: Prepared) -> Iterator[str]:
+    for column, task, headline in find_leaks(data.encoder, data.train, config.tasks):
+        measured = f"{task.metrics[task.headline]} {headline:.3f}"
+        yield (
+            f"Column {column!r} alone all but gives away {task.column!r} ({measured}). If it is "
+            f"not known when a row is scored, leave it out with {setting(column, 'ignored')}."
+        )

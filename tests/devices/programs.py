@@ -1,0 +1,55 @@
+"""What `test_stand_in.py` runs on the stand-in device, each in a process of its own."""
+
+import json
+import sys
+from unittest import mock
+
+import torch
+
+from recloom._torch import devices
+from recloom.cli import main
+from recloom.metrics import MetricSet, Task
+from recloom.train import PreciseBatchNorm, StepResult, Trainer
+from tests.devices.stand_in import DEVICE, StandIn
+
+
+def commands(text):
+    with mock.patch("recloom.job.training.ranks.choose_device", return_value=DEVICE):
+        for sys.argv[1:] in json.loads(text):
+            try:
+                main()
+            except SystemExit as end:
+                if end.code:
+                    raise
+
+
+def mixing():
+    torch.ones(2)[torch.ones(2, dtype=torch.bool).to(DEVICE)]
+
+
+def without_float64():
+    def step(model, batch):
+        scores = model(batch[:, :2])[:, 0].sigmoid()
+        loss = (scores - batch[:, 2]).square().mean()
+        return StepResult(loss, {"y": scores}, {"y": (batch[:, 2] > 0).float()}, len(batch))
+
+    StandIn.has_float64 = False
+    devices.WITHOUT_FLOAT64.add(DEVICE.type)
+    for device in (torch.device("cpu"), DEVICE):
+        torch.manual_seed(0)
+        batches = list(torch.randn(3, 20, 3))
+        model = torch.nn.Sequential(torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 1)).to(device)
+        trainer = Trainer(
+            model,
+            step,
+            torch.optim.SGD(model.parameters(), 0.1),
+            hooks=[PreciseBatchNorm(batches)],
+            metrics=MetricSet([Task("y")], ["auc", "ne"]),
+            device=device,
+        )
+        print(json.dumps(dict(trainer.fit(batches, batches).metrics)))
+
+
+if __name__ == "__main__":
+    with StandIn():
+        globals()[sys.argv[1]](*sys.argv[2:])

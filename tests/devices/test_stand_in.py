@@ -1,0 +1,63 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.csv
+import pytest
+import torch
+
+from recloom.models.catalog import MODELS
+
+
+def on_stand_in(*arguments, code=0):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.devices.programs", *arguments],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=280,
+    )
+    assert done.returncode == code, done.stderr
+    return done
+
+
+def test_the_stand_in_refuses_to_mix_devices():
+    assert "two devices" in on_stand_in("mixing", code=1).stderr
+
+
+def test_whole_jobs_train_as_on_the_cpu(recloom, log, tmp_path):
+    rows = log[:400].append_column("w", pa.array([1 + row % 3 for row in range(400)]))
+    pyarrow.csv.write_csv(rows, data := tmp_path / "log.csv")
+    settings = "data.weight=w data.group=user_id run.predictions=true model.dropout=0"
+    settings += " metrics.train_window=100 training.average_decay=0.5 training.clip_norm=1"
+    settings += " training.sparse_optimizer=SGD"
+    job = ["train", str(data), "--label=click", "--label=buy", "--batch-size=128"]
+    job += [f"--set={setting}" for setting in settings.split()]
+
+    def jobs(side):
+        first = f"{tmp_path}/{side}-0"
+        names = [name for name in MODELS if name != "din"]
+        return [
+            *(
+                [*job, f"--model={name}", "--epochs=1", f"--out={tmp_path}/{side}-{number}"]
+                for number, name in enumerate(names)
+            ),
+            ["train", "--resume", "--epochs=2", f"--out={first}"],
+            ["train", str(data), f"--init-from={first}", f"--out={tmp_path}/{side}-next"],
+        ]
+
+    on_stand_in("commands", json.dumps(jobs("device")))
+    for arguments in jobs("host"):
+        recloom(*arguments)
+    for run in tmp_path.glob("host-*"):
+        sides = run, run.with_name(run.name.replace("host", "device"))
+        expected, found = (json.loads((x / "best.json").read_text())["metrics"] for x in sides)
+        assert found == pytest.approx(expected, abs=2e-3, nan_ok=True), run.name
+
+
+def test_the_loop_and_the_metrics_need_no_float64_on_the_device():
+    expected, found = map(json.loads, on_stand_in("without_float64").stdout.splitlines())
+    assert found == pytest.approx(expected, abs=1e-5)
+    assert torch.tensor([*found.values()]).isfinite().all()
