@@ -6,6 +6,7 @@ a header of over 100 MB, which a checkpoint with a hook's large state has.
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -65,7 +66,7 @@ def read(path: Path, *, check: bool = True) -> tuple[dict[str, torch.Tensor], di
     start = safetensors_file.data_start(path)
     if start + header.data_bytes != size:
         raise DamagedFileError(f"{path} is unreadable (it is not the size that its header gives)")
-    storage = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=size)
+    storage: Any = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=size)
     data = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)[start:]
     tensors = {}
     for name, entry in header.entries.items():
