@@ -115,8 +115,8 @@ def test_a_bundle_stands_in_for_its_run(recloom, run, files, tmp_path):
     assert str(files) not in (bundle / "config.toml").read_text()
     assert "already exists" in recloom("export", run, "--out", bundle, code=2).err
     assert "is a bundle" in recloom("export", bundle, "--out", tmp_path / "b", code=2).err
-    (bundle / "bundle.json").write_text('{"format": 2}')
-    assert "bundle format 2" in recloom("evaluate", bundle, files / "test.csv", code=2).err
+    (bundle / "bundle.json").write_text('{"format": 99}')
+    assert "bundle format 99" in recloom("evaluate", bundle, files / "test.csv", code=2).err
 
 
 def test_a_failed_export_leaves_nothing(recloom, run, tmp_path, monkeypatch):

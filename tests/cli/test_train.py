@@ -75,7 +75,8 @@ def test_other_settings_learn_too(recloom, files, tmp_path, options):
         json.loads(recloom("evaluate", tmp_path, files / "test.csv", "--json").out)["click/auc"]
         > 0.8
     )
-    table = load_file(tmp_path / "model.safetensors")["embeddings.operator.1_user_id.weight"]
+    weights = load_file(tmp_path / "model.safetensors")
+    [table] = (x for name, x in weights.items() if name.endswith("_user_id.weight"))
     assert table.dtype == (torch.bfloat16 if "dtype=bfloat16" in options else torch.float32)
 
 

@@ -121,14 +121,15 @@ class Feed:
         self._iterator = iter(())
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"at_start": self._at_start, "now": self._randomness(), "given": self._given}
+        state: dict[str, Any] = {"at_start": self._at_start, "given": self._given}
         if self._stateful:
             own = self._batches.state_dict() if self._peeked is None else self._peeked.own_state
             state["own"] = self._after_last or own
             state["spent"] = self._ended and not self._after_last
         if self._peeked is not None:
             state["before_peek"] = self._peeked.randomness
-        return state | {"ended": self._ended}
+        # The random state comes last, because asking a loader for its own may draw numbers.
+        return state | {"now": self._randomness(), "ended": self._ended}
 
     def resume(self, state: Mapping[str, Any], epoch: int, used: int | None) -> None:
         """`used` is how many of the epoch's batches to pass over, or None if it is done."""
@@ -136,6 +137,7 @@ class Feed:
             raise UserError("Cannot resume: the batches are of another kind. Pass the same ones.")
         if self._stateful and not epoch:  # No pass has begun, so `start` makes the first.
             self._batches.load_state_dict(state["own"])
+            self._batches.state_dict()  # TorchData prepares its first pass when asked, as it did.
         elif self._stateful:
             self._announce(epoch)
             self._batches.load_state_dict(state["own"])
