@@ -6,6 +6,7 @@ CONFIG, WEIGHTS = "config.toml", "model.safetensors"
 # These are only in a run.
 SAMPLE, CACHE, CHECKPOINTS = "sample.npz", "cache", "checkpoints"
 HISTORY, PREDICTIONS, TENSORBOARD = "history.jsonl", "predictions.parquet", "tensorboard"
+REFIT = "refit"  # It holds the checkpoints of a refit until that has finished.
 BEST, REPORT, TRACES, WORKLOAD = "best.json", "report.html", "traces", "workload.json"
 
 # This is only in a bundle.

@@ -62,21 +62,33 @@ def show_scored(scorer: "FileScorer", rates: bool) -> None:
         )
 
 
-def show_metrics(tasks: Sequence["Task[Any]"], metrics: Mapping[str, float]) -> None:
-    """Print a row for each label. Further metrics go below, where any number of them fits."""
+def show_metrics(
+    tasks: Sequence["Task[Any]"],
+    metrics: Mapping[str, float],
+    constant: Mapping[str, float | None] | None = None,
+) -> None:
+    """Print a row for each label. Further metrics go below, where any number of them fits.
+
+    `constant` has the same metrics of a model that always gives the training rows' mean.
+    """
     from recloom.tasks.catalog import by_kind
 
-    terminal = console(stderr=False)
+    terminal, trivial = console(stderr=False), constant or {}
     rest = {key: value for key, value in metrics.items() if key not in ("rows", "loss")}
     for kind, labels in by_kind(tasks).items():
         table = figures("Label", *kind.metrics.values())
         for name in labels:
-            values = (rest.pop(f"{name}/{metric}") for metric in kind.metrics)
-            table.add_row(printable(name), *map(number, values))
+            keys = [f"{name}/{metric}" for metric in kind.metrics]
+            table.add_row(printable(name), *(number(rest.pop(key)) for key in keys))
+            if trivial:
+                table.add_row("  a constant", *(number(trivial[key]) for key in keys))
         terminal.print(table)
     for key, value in rest.items():
-        terminal.print(f"{printable(key)}: {number(value)}", soft_wrap=True)
+        beside = f" (a constant: {number(trivial[key])})" if key in trivial else ""
+        terminal.print(f"{printable(key)}: {number(value)}{beside}", soft_wrap=True)
 
 
-def number(value: float) -> str:
-    return "undefined" if math.isnan(value) else f"{value:.4f}" if value < 1e4 else f"{value:,.0f}"
+def number(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "undefined"
+    return f"{value:.4f}" if value < 1e4 else f"{value:,.0f}"

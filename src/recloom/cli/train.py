@@ -49,6 +49,15 @@ def train(
     init_from: Annotated[
         str | None, Option(metavar="RUN", help="Start from this run's weights and vocabularies.")
     ] = None,
+    refit: Annotated[
+        bool | None,
+        Option(
+            "--refit/--no-refit",
+            help="After validation has chosen, also learn from the held-out rows. "
+            "[default: only with data.split_by]",
+            show_default=False,
+        ),
+    ] = None,
     profile: Annotated[
         bool, Option("--profile", help="Trace 20 steps, for `recloom trace` and the report.")
     ] = False,
@@ -69,6 +78,7 @@ def train(
         "data.train": data or None,
         "data.valid": valid or None,
         "data.labels": labels or None,
+        "data.refit": refit,
         "model.name": model,
         "training.epochs": epochs,
         "training.batch_size": batch_size,

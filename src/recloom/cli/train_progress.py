@@ -13,6 +13,7 @@ from rich.table import Table
 
 from recloom._io.units import bytes_text
 from recloom.artifact import layout
+from recloom.artifact.manifest import RunManifest
 from recloom.artifact.run_folder import has_checkpoint, is_run
 from recloom.cli import output
 from recloom.cli.process import keep_freed_memory, load
@@ -106,7 +107,12 @@ def run_training(config: Config, out: Path, resume: bool, trust_code: bool) -> N
         print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
     else:
         print("Nothing beat the starting weights, so they are kept. Their validation:")
-    output.show_metrics(outcome.config.tasks, outcome.metrics)
+    constant = RunManifest.read(out).facts.get("constant", {})
+    output.show_metrics(outcome.config.tasks, outcome.metrics, constant)
+    if outcome.refitted:
+        print(
+            "These are from held-out rows, before the refit. The saved model learnt those too."
+        )
     print(f"The model is in {out}, with a report in {out / layout.REPORT}.")
     print(f"Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
     if outcome.out_of_time:

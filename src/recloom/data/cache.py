@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import mmap
 import os
 import re
 import shutil
@@ -23,6 +24,7 @@ from recloom.data.pinning import digest
 
 _INDEX, _CHECKSUMS = "arrays.json", "checksums"
 _ENTRY = re.compile(r"[0-9a-f]{40}(\.\w+\.partial)?")  # nothing else in the folder is ever removed
+_CHECKED_BYTES = 1 << 26
 _JUST_USED, _ABANDONED = 60, 86_400  # seconds
 
 
@@ -131,12 +133,29 @@ class ArrayWriter:
             (self._folder / _INDEX).write_text(json.dumps(self._arrays))
 
 
+def _crc(array: NDArray[Any]) -> int:
+    crc, content = 0, array.ravel().view(np.uint8)
+    for start in range(0, len(content), _CHECKED_BYTES):
+        crc = zlib.crc32(content[start : start + _CHECKED_BYTES].data, crc)
+        release(array)
+    return crc
+
+
+def release(array: NDArray[Any]) -> None:
+    """Let go of the pages that have been read of a mapped array. It stays valid."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
 def map_arrays(folder: Path, *, check: bool = False) -> dict[str, NDArray[Any]]:
     def mapped(name: str, dtype: str, shape: list[int], crc: int) -> NDArray[Any]:
         if 0 in shape:  # an empty file cannot be mapped
             return np.empty(shape, dtype)
         array = np.asarray(np.memmap(folder / name, dtype, "r", shape=tuple(shape)))
-        if check and zlib.crc32(array.ravel().data) != crc:
+        if check and _crc(array) != crc:
             raise ValueError(f"{folder / name} is damaged")
         return array
 

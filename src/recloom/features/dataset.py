@@ -1,5 +1,6 @@
-"""The two passes that prepare files for training: learning the encoder, then encoding."""
+"""Preparing files for training: learning the encoder, then encoding the rows."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from recloom.features.roles.catalog import Column, make_roles
 from recloom.features.rows import Rows, RowWriter, Targets
 from recloom.features.settings import EncodingSettings, SplitSettings
 from recloom.features.splitting import Split, choose_split
+from recloom.features.spool import Spool
 
 TRAIN, VALID = "train", "valid"  # the folders of a cache
 _LEFT_OUT = "left_out.json"
@@ -34,6 +36,12 @@ class Prepared:
     skipped: Skipped
 
 
+@dataclass
+class _LeftOut:
+    skipped: Skipped
+    unlabelled: int = 0
+
+
 @dataclass(frozen=True)
 class Dataset:
     """The files of a job, and which of their rows are for training and which for validation."""
@@ -46,22 +54,46 @@ class Dataset:
     encoding: EncodingSettings
     skips_bad_rows: bool = False
 
-    def fit(self, earlier: Encoder | None = None) -> Encoder:
-        learner = Learner(self.columns, self.targets, self.encoding, earlier)
-        for chunk, targets, held, _ in self._divided(self.train, self._skipped()):
-            learner.add(chunk, targets, ~held)
-        return learner.finish()
+    def prepare(self, cache: Path, earlier: Encoder | None = None) -> Encoder:
+        """Learn an encoder and fill a new folder, for `open`. As a rule, that takes one parse."""
+        learner = Learner(self.columns, self.targets, self.encoding, earlier, self.split.refits)
+        left_out, is_whole = _LeftOut(self._skipped()), True
+        names: list[str] = []
+        cache.mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(Spool(cache)) as spool:
+            for chunk, targets, held in self._divided(left_out):
+                kept = learner.add(chunk, targets, ~held)
+                if (is_whole := is_whole and kept is not None) and kept is not None:
+                    names = list(kept)
+                    spool.append([[held, *targets], *kept.values()])
+            encoder = learner.finish()
+
+            def encoded() -> Iterator[tuple[Rows, Mask]]:
+                for (held, *targets), *kept in ahead(spool):
+                    by_name = dict(zip(names, kept, strict=True))
+                    yield encoder.encode_kept(by_name, Targets(*targets)), held
+
+            if is_whole:
+                self._store(encoder, encoded(), left_out, cache)
+                return encoder
+        self.write(encoder, cache)
+        return encoder
 
     def write(self, encoder: Encoder, cache: Path) -> None:
-        """Fill a new folder, for `open`."""
+        """Fill a new folder with the rows as an existing encoder reads them."""
+        left_out = _LeftOut(self._skipped())
+        parts = self._divided(left_out)
+        encoded = ((encoder.encode(chunk, targets), held) for chunk, targets, held in parts)
+        self._store(encoder, encoded, left_out, cache)
+
+    def _store(
+        self, encoder: Encoder, parts: Iterator[tuple[Rows, Mask]], left_out: _LeftOut, cache: Path
+    ) -> None:
         train, valid = RowWriter(cache / TRAIN), RowWriter(cache / VALID)
-        skipped, unlabelled = self._skipped(), 0
-        for chunk, targets, held, blank in self._divided([*self.train, *self.valid], skipped):
-            unlabelled += blank
-            if len(chunk):
-                rows = encoder.encode(chunk, targets)
-                train.append(rows.take(np.flatnonzero(~held)))
-                valid.append(rows.take(np.flatnonzero(held)))
+        for rows, held in ahead(parts):
+            train.append(rows.take(np.flatnonzero(~held)))
+            valid.append(rows.take(np.flatnonzero(held)))
+        skipped, unlabelled = left_out.skipped, left_out.unlabelled
         if not len(valid):
             raise UserError(
                 f"No labelled row is left for validation, out of {len(train) + unlabelled}. Give "
@@ -92,19 +124,20 @@ class Dataset:
 
         return choose_split(self.split, self.encoding, self.columns, chunks)
 
-    def _divided(
-        self, sources: Sequence[Source], skipped: Skipped
-    ) -> Iterator[tuple[Chunk, Targets, Mask, int]]:
-        """Give labelled rows, their targets, which are held out, and how many had no label."""
-        seen = 0  # only labelled rows are numbered, so blank ones cannot change the split
-        for source in sources:
-            for chunk, targets, blank in self._read([source], skipped):
-                if self.valid or not len(chunk):
+    def _divided(self, left_out: _LeftOut) -> Iterator[tuple[Chunk, Targets, Mask]]:
+        """Give the labelled rows, their targets, and which are held out."""
+        seen = 0  # Only labelled rows are numbered, so blank ones cannot change the split.
+        for source in (*self.train, *self.valid):
+            for chunk, targets, blank in self._read([source], left_out.skipped):
+                left_out.unlabelled += blank
+                if not len(chunk):
+                    continue
+                if self.valid:
                     held = np.full(len(chunk), source in self.valid)
                 else:
                     held = self._holds_out(chunk, seen)
                 seen += len(chunk)
-                yield chunk, targets, held, blank
+                yield chunk, targets, held
 
     def _read(
         self, sources: Sequence[Source], skipped: Skipped

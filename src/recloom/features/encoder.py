@@ -1,7 +1,7 @@
 """Turning a file's cells into a model's inputs, the same way in training and afterwards."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from recloom.data.chunk import Chunk
 from recloom.data.threads import each
 from recloom.features.hashing import Buckets
 from recloom.features.labels import Scale
-from recloom.features.roles.base import Embedding, Role, Tables
+from recloom.features.roles.base import Embedding, Encoded, Kept, Role, Tables
 from recloom.features.roles.catalog import Column, make_roles
 from recloom.features.rows import Integers, Rows, Targets
 from recloom.features.settings import EncodingSettings
@@ -43,6 +43,8 @@ class Shape(NamedTuple):
     index_dtype: str
     offset_dtype: str
     scales: Sequence[Sequence[float]]  # Each label has a center and a spread.
+    # For each table with a vocabulary, these are the rows that the training rows alone have earned.
+    early_rows: Mapping[str, int] = {}
 
 
 class Encoder:
@@ -75,6 +77,7 @@ class Encoder:
             settings.index_dtype,
             settings.offset_dtype,
             scales,
+            {n: t.rows - t.late for n, t in tables.items() if isinstance(t, Vocabulary)},
         )
         # These say where each column's numbers begin, and where its features lie.
         counts = [role.numbers for role in roles.values()]
@@ -90,14 +93,21 @@ class Encoder:
         return {name: table for name, table in tables if isinstance(table, Vocabulary)}
 
     def encode(self, chunk: Chunk, targets: Targets | None = None) -> Rows:
-        count, shape = len(chunk), self.shape
+        return self._joined(lambda role: role.encode(chunk), targets or Targets.none(len(chunk)))
+
+    def encode_kept(self, kept: Mapping[str, Kept], targets: Targets) -> Rows:
+        """Encode a chunk from what this encoder's `Learner` has kept of it."""
+        return self._joined(lambda role: role.encode_kept(kept[role.column]), targets)
+
+    def _joined(self, encode: Callable[[Role[Any]], Encoded], targets: Targets) -> Rows:
+        count, shape = len(targets.labels), self.shape
         # They are filled by column, so that threads write far apart.
         dense = np.empty((shape.numbers, count), np.float32)
         ids = np.empty((len(shape.features) - len(shape.lists), count), shape.index_dtype)
         lists: dict[int, tuple[Integers, Integers]] = {}
 
         def encode_column(role: Role[Any]) -> None:
-            encoded, places = role.encode(chunk), self._places[role.column]
+            encoded, places = encode(role), self._places[role.column]
             for place, numbers in enumerate(encoded.numbers, self._first_numbers[role.column]):
                 dense[place] = numbers
             singles = len(encoded.ids)
@@ -108,17 +118,20 @@ class Encoder:
 
         each(encode_column, list(self.roles.values()), count)
         in_order = [lists[place] for place in sorted(lists)]
-        return Rows(dense.T.copy(), ids.T.copy(), in_order, *targets or Targets.none(count))
+        return Rows(dense.T.copy(), ids.T.copy(), in_order, *targets)
 
-    def count_unseen(self, rows: Rows) -> dict[str, tuple[int, int]]:
+    def count_unseen(self, rows: Rows, *, before_refit: bool = False) -> dict[str, tuple[int, int]]:
         """For each column with a vocabulary, count its ids and those that have no row."""
         counts = {}
         inputs = [*rows.ids.T, *(ids for ids, _ in rows.lists)]
         for feature, ids in zip(self.features.values(), inputs, strict=True):
-            if len(ids) and isinstance(self.tables.get(feature.table), Vocabulary):
-                starts = range(0, len(ids), _COUNTED_AT_ONCE)
-                known = sum(np.count_nonzero(ids[at : at + _COUNTED_AT_ONCE]) for at in starts)
-                counts[feature.column] = len(ids), len(ids) - int(known)
+            if len(ids) and feature.table in self.shape.early_rows:
+                limit = (self.shape.early_rows if before_refit else self.shape.table_rows)[
+                    feature.table
+                ]
+                parts = np.split(ids, range(_COUNTED_AT_ONCE, len(ids), _COUNTED_AT_ONCE))
+                unseen = sum(np.count_nonzero((part == 0) | (part >= limit)) for part in parts)
+                counts[feature.column] = len(ids), int(unseen)
         return counts
 
     def _description(self) -> dict[str, Any]:
@@ -131,6 +144,7 @@ class Encoder:
             "features": {key: feature._asdict() for key, feature in self.features.items()},
             "buckets": {n: t.rows for n, t in self.tables.items() if isinstance(t, Buckets)},
             "scales": self.scales,
+            "late_ids": {n: t.late for n, t in self.vocabularies.items() if t.late},
         }
 
     def save(self, folder: Path) -> None:
@@ -155,7 +169,8 @@ class Encoder:
     ) -> "Encoder":
         saved: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_bytes())
         stored = _read_lists(folder / _VOCABULARIES)
-        tables: Tables = {name: Vocabulary(ids) for name, [ids] in stored.items()}
+        late = saved.get("late_ids", {})
+        tables: Tables = {n: Vocabulary(ids, late.get(n, 0)) for n, [ids] in stored.items()}
         tables |= {name: Buckets(rows) for name, rows in saved["buckets"].items()}
         roles = make_roles(columns, settings, tables)
         # Format 1 has the inputs in the order of the config.

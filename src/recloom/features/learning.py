@@ -1,5 +1,6 @@
 """Learning an encoder from the training rows."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from recloom.data.names import folded
 from recloom.data.threads import each
 from recloom.features.encoder import Encoder
 from recloom.features.labels import Moments, TargetReader
-from recloom.features.roles.base import Role, Tables
+from recloom.features.roles.base import Kept, Role, Tables
 from recloom.features.roles.catalog import Column, make_roles
 from recloom.features.rows import Targets
 from recloom.features.sampling import Reservoir
@@ -29,6 +30,7 @@ class Learner:
         targets: TargetReader,
         settings: EncodingSettings,
         earlier: Encoder | None,
+        refit: bool = False,
     ) -> None:
         self._targets, self._settings, self._earlier = targets, settings, earlier
         self._tables: Tables = {}
@@ -41,7 +43,7 @@ class Learner:
         # The columns that share a table must take turns, so each such group is one thread's work.
         groups: dict[str, list[Role[Any]]] = {}
         for role in self._roles.values():
-            role.start(self._earlier_role(role))
+            role.start(self._earlier_role(role), self._roles, refit)
             groups.setdefault(role.table or role.column, []).append(role)
         self._groups = list(groups.values())
         self._sampled = [role for role in self._roles.values() if role.takes_sample]
@@ -53,18 +55,20 @@ class Learner:
     def _earlier_role(self, role: Role[Any]) -> Role[Any] | None:
         return None if self._earlier is None else self._earlier.roles[role.column]
 
-    def add(self, chunk: Chunk, targets: Targets, training: Mask) -> None:
+    def add(self, chunk: Chunk, targets: Targets, training: Mask) -> dict[str, Kept] | None:
+        """Give what each role has kept of the chunk, or None if one has kept nothing."""
         self._moments.add(targets, training)
         self._rows += len(chunk)
 
-        def count(group: list[Role[Any]]) -> None:
-            for role in group:
-                role.count(chunk, training)
+        def count(group: list[Role[Any]]) -> list[tuple[str, Kept | None]]:
+            return [(role.column, role.count(chunk, training)) for role in group]
 
-        each(count, self._groups, len(chunk))
+        counted = itertools.chain.from_iterable(each(count, self._groups, len(chunk)))
+        kept = {name: arrays for name, arrays in counted if arrays is not None}
         chosen = training.copy()
         chosen[training] = self._sample.offer(int(training.sum()))
-        self._sample.add(each(lambda role: role.sample(chunk, chosen), self._sampled, len(chunk)))
+        self._sample.add([role.sample(chunk, chosen) for role in self._sampled])
+        return kept if len(kept) == len(self._roles) else None
 
     def finish(self) -> Encoder:
         if self._earlier is not None:

@@ -1,6 +1,7 @@
 """A number's rank among the training rows, which no outlier or choice of unit disturbs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,16 +26,23 @@ def _count_below(edges: Floats, numbers: Floats, counts: NDArray[np.int64]) -> N
         size -= half
 
 
-def _below(edges: Floats, numbers: Floats) -> NDArray[np.int64]:
-    counts = np.empty(len(numbers), np.int64)
-    # One kind of array, so that the loop is compiled once.
-    _count_below(edges, np.require(numbers, np.float64, ["C", "W"]), counts)
-    return counts
-
-
-def binned(edges: Floats, numbers: Floats) -> NDArray[np.int64]:
-    """Counted from 1; a missing number is 0."""
-    return _below(edges, numbers) + ~np.isnan(numbers)
+@loop
+def _place(
+    numbers: Floats,
+    places: NDArray[np.int64],
+    table: Floats,
+    ranks: Floats,
+    bins: NDArray[np.int32],
+) -> None:
+    """`table` is described in `Quantiles._grid`, and `places` are rows of it."""
+    lowest, highest = table[0, 2], table[-1, 2]
+    for index in range(len(numbers)):
+        number, entry = numbers[index], table[np.uint64(places[index])]
+        known, within = number == number, min(max(number, lowest), highest)
+        # These are halved, as the distance between two floats may be too large for one.
+        rank = entry[3] - (entry[2] / 2 - within / 2) * entry[4]
+        ranks[index] = 2 * rank - 1 if known else 0
+        bins[0, index], bins[1, index] = known * entry[0], known * entry[1]
 
 
 @dataclass(frozen=True)
@@ -62,14 +70,34 @@ class Quantiles:
         ranks = (below + through) / (2 * len(ordered))
         return cls(values, ranks, edges, fine if len(fine) > 1.5 * len(edges) else np.empty(0))
 
-    def scaled(self, numbers: Floats) -> Floats:
-        """Between -1 and 1; a missing number is 0."""
-        within = numbers.clip(self.values[0], self.values[-1])
-        high = _below(self.values, within)
-        # In halves, as the distance between two floats may be too large for one.
+    @cached_property
+    def _grid(self) -> tuple[Floats, Floats]:
+        """Merge the values and both kinds of edges, so that one search serves all three.
+
+        For each gap between these points, the table has its coarse bin, its fine bin, the next of
+        the `values`, that one's rank, and the slope of the ranks up to it.
+        """
+        points = np.unique(np.concatenate([self.values, self.edges, self.fine_edges]))
+        coarse, fine, high = (
+            np.append(0, own.searchsorted(points, "right"))
+            for own in (self.edges, self.fine_edges, self.values)
+        )
+        high = high.clip(max=len(self.values) - 1)
         slopes = np.append(0, np.diff(self.ranks) / np.diff(self.values / 2).clip(1e-300))
-        ranks = self.ranks[high] - (self.values[high] / 2 - within / 2) * slopes[high]
-        return np.where(np.isnan(numbers), 0, 2 * ranks - 1)
+        parts = coarse + 1, fine + 1, self.values[high], self.ranks[high], slopes[high]
+        return points, np.column_stack(parts)
+
+    def encode(self, numbers: Floats) -> tuple[Floats, NDArray[np.int32], NDArray[np.int32]]:
+        """Give each number's rank from -1 to 1, and its coarse and its fine bin from 1.
+
+        A missing number has 0 for all three.
+        """
+        # The loops get one kind of array, so that they are compiled once.
+        (points, table), numbers = self._grid, np.require(numbers, np.float64, ["C", "W"])
+        places, ranks = np.empty(len(numbers), np.int64), np.empty(len(numbers))
+        _count_below(points, numbers, places)
+        _place(numbers, places, table, ranks, bins := np.empty((2, len(numbers)), np.int32))
+        return ranks, bins[0], bins[1]
 
 
 def _edges(middles: Floats, counts: NDArray[np.int64], bins: int) -> Floats:

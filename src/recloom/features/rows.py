@@ -1,6 +1,6 @@
 """Encoded rows, in memory and in the cache."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recloom._native.compiler import loop
-from recloom.data.cache import ArrayWriter, map_arrays
+from recloom.data.cache import ArrayWriter, map_arrays, release
 
 Integers = NDArray[np.signedinteger[Any]]
 
@@ -87,6 +87,45 @@ class Rows:
         return Rows(
             lists=lists, **{name: getattr(self, name).take(rows, 0) for name in _RECTANGLES}
         )
+
+    def joined(self, more: "Rows") -> "Rows":
+        lists = [
+            (np.concatenate([ids, others]), np.append(offsets, further[1:] + len(ids)))
+            for (ids, offsets), (others, further) in zip(self.lists, more.lists, strict=True)
+        ]
+        pairs = ((name, (getattr(self, name), getattr(more, name))) for name in _RECTANGLES)
+        return Rows(lists=lists, **{name: np.concatenate(pair) for name, pair in pairs})
+
+    def release(self) -> None:
+        """Mapped rows would otherwise count toward the process's memory once they were read."""
+        for array in self.arrays().values():
+            release(array)
+
+    def windows(self, size: int) -> Iterator[slice]:
+        """Go through the rows, with no more than so many of them in memory."""
+        for start in range(0, len(self), size):
+            yield slice(start, start + size)
+            self.release()
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Some rows and then some more, numbered as one, without a copy."""
+
+    first: Rows
+    second: Rows
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def take(self, rows: Integers) -> Rows:
+        early = rows < len(self.first)
+        both = self.first.take(rows[early]).joined(self.second.take(rows[~early] - len(self.first)))
+        return both.take((~early).argsort(kind="stable").argsort())
+
+    def release(self) -> None:
+        self.first.release()
+        self.second.release()
 
 
 class RowWriter:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 Rows = NDArray[np.int64]
 
+_BLOCKS_IN_WINDOW = 512
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -46,6 +47,37 @@ def shuffled(positions: Rows, count: int, seed: tuple[int, ...]) -> Rows:
         result[pending] = (left << half) | right
         pending = pending[result[pending] >= count]
     return result.astype(np.int64)
+
+
+class WindowedOrder:
+    """A random order of rows in which any stretch of them comes from about `window` rows.
+
+    The rows are cut into blocks. Each run of blocks deals one to every window, so that a window
+    samples the whole file evenly even if that is sorted. A window's rows are then shuffled.
+    """
+
+    def __init__(self, count: int, window: int, seed: tuple[int, ...]) -> None:
+        self._seed, self._block = seed, max(window // _BLOCKS_IN_WINDOW, 1)
+        windows, blocks = -(-count // window), -(-count // self._block)
+        dealt = np.tile(np.arange(windows), (-(-blocks // windows), 1))
+        owners = np.random.default_rng(seed).permuted(dealt, axis=1).ravel()[:blocks]
+        sizes = np.bincount(owners, minlength=windows)
+        self._blocks = np.split(owners.argsort(kind="stable"), sizes.cumsum()[:-1])
+        sizes *= self._block
+        sizes[owners[-1]] -= blocks * self._block - count  # The last block may be short.
+        self._bounds = np.append(0, sizes.cumsum())
+
+    def window_of(self, positions: Rows) -> Rows:
+        return self._bounds.searchsorted(positions, "right") - 1
+
+    def rows(self, positions: Rows) -> Rows:
+        rows, windows = np.empty_like(positions), self.window_of(positions)
+        for window in range(windows.min(), windows.max() + 1):
+            own, (begin, end) = windows == window, self._bounds[window : window + 2].tolist()
+            places = shuffled(positions[own] - begin, end - begin, (*self._seed, window))
+            blocks, within = np.divmod(places, self._block)
+            rows[own] = self._blocks[window][blocks] * self._block + within
+        return rows
 
 
 class Reservoir:

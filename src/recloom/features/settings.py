@@ -33,15 +33,25 @@ class SplitSettings(Section):
     """The share of rows to hold out."""
     split_by: str = ""
     """Hold out this column's latest times or largest numbers, or whole ids."""
+    refit: bool | Literal["auto"] = "auto"
+    """After validation has chosen, train again on all rows; auto does so with split_by."""
+
+    @property
+    def refits(self) -> bool:
+        return bool(self.split_by) if self.refit == "auto" else self.refit
 
 
 class EncodingSettings(Section):
     min_count: Annotated[int, Field(ge=1)] = 2
     """Ids seen fewer times in training share one row with unseen ids."""
+    min_recurrence: Annotated[float, Field(ge=0, le=1)] = 0.02
+    """A column gets no vocabulary if less than this share of its held-out ids would be in it."""
     max_vocabulary: Annotated[TableRows, Field(ge=1)] = 10_000_000
     """A table with more distinct ids is hashed into this many rows."""
     bins: Annotated[int, Field(ge=0, le=1000)] = 32
     """Numbers also get an embedding for each of at most this many quantile bins."""
+    numbers_as_ids: bool = True
+    """Also read a column of recurring whole numbers as ids, in place of its fine bins."""
     index_dtype: IntegerType = "int32"
     """The type of ids, from the cache to the kernels: int32 or int64."""
     offset_dtype: IntegerType = "int32"

@@ -13,8 +13,6 @@ from numpy.typing import NDArray
 from recloom._native.compiler import loop
 from recloom.data.buffers import Bytes, Integers, buffers_of, load_word
 
-_EVERY = np.empty(0, np.bool_)
-
 
 @loop
 def _find(
@@ -24,7 +22,6 @@ def _find(
     size: int,
     data: Bytes,
     offsets: Integers,
-    only: NDArray[np.bool_],
     numbers: Integers,
     insert: bool,
 ) -> int:
@@ -47,9 +44,7 @@ def _find(
         numbers[index] = key
     mask = len(slots) - 2
     for index in range(len(numbers)):
-        key, numbers[index] = numbers[index], 0
-        if len(only) and not only[index]:
-            continue
+        key = numbers[index]
         begin, length = offsets[index], offsets[index + 1] - offsets[index]
         code = key * 0x2545F4914F6CDD1D
         slot = ((code ^ (code >> 32)) * 0x2545F4914F6CDD1D) >> 24
@@ -78,10 +73,12 @@ def _find(
     return size
 
 
-def _grown(array: NDArray[Any], size: int) -> NDArray[Any]:
-    return (
-        array if len(array) >= size else np.pad(array, (0, max(size, 2 * len(array)) - len(array)))
-    )
+def grown(array: NDArray[Any], size: int) -> NDArray[Any]:
+    if len(array) >= size:
+        return array
+    larger = np.zeros((max(size, 2 * len(array)), *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    return larger
 
 
 class Counts(NamedTuple):
@@ -94,13 +91,14 @@ class Vocabulary:
 
     Attributes:
         rare: The ids that training has seen but has given no number, and how often it saw each.
+        late: How many of the last ids have a number only because a refit will learn them.
     """
 
-    def __init__(self, ids: pa.Array | None = None) -> None:
+    def __init__(self, ids: pa.Array | None = None, late: int = 0) -> None:
         self._size = 0
         self._slots = np.zeros(2, np.int64)
         self._text, self._starts = np.zeros(1, np.uint8), np.zeros(1, np.int64)
-        self._counts = np.zeros(1, np.int64)
+        self.late = late
         self.rare = Counts(pa.array([], pa.large_string()), np.zeros(0, np.int64))
         if ids is not None:
             self._find(ids, insert=True)
@@ -120,37 +118,11 @@ class Vocabulary:
     def look_up(self, ids: pa.Array) -> Integers:
         return self._find(ids, insert=False)
 
-    def count(self, ids: pa.Array, counted: NDArray[np.bool_]) -> None:
-        numbers = self._find(ids, insert=True, only=np.require(counted, np.bool_, ["C", "W"]))
-        self._counts = _grown(self._counts, self._size + 1)
-        np.add.at(self._counts, numbers, 1)
+    def add(self, ids: pa.Array) -> Integers:
+        """Give each id's number, which is a new one if it had none."""
+        return self._find(ids, insert=True)
 
-    def frequent(self, min_count: int) -> pa.Array:
-        """The ids counted at least so often, commonest first, so that hot rows lie together."""
-        counts = self._counts[1 : self._size + 1]
-        kept = np.flatnonzero(counts >= min_count)
-        return self.ids.take(kept[np.argsort(-counts[kept], kind="stable")])
-
-    def carry_over(self, earlier: Counts) -> None:
-        numbers = self._find(earlier.ids, insert=True)
-        self._counts = _grown(self._counts, self._size + 1)
-        self._counts[numbers] += earlier.counts
-
-    def admit(self, min_count: int, limit: int, known: "Vocabulary | None") -> "Vocabulary":
-        """Make a vocabulary of the `known` ids, and then of frequent ones while there is room."""
-        ids = self.frequent(min_count)
-        if known is not None:
-            new = ids.filter(known.look_up(ids) == 0)[: max(limit - len(known), 0)]
-            ids = pa.concat_arrays([known.ids, new])
-        admitted, counts = Vocabulary(ids), self._counts[1 : self._size + 1]
-        waits = counts < min_count if known is None else admitted.look_up(self.ids) == 0
-        if len(rare := np.flatnonzero(waits)) > limit:
-            # The sort is stable, so among equals it is the oldest that are forgotten.
-            rare = np.sort(rare[np.argsort(counts[rare], kind="stable")[-limit:]])
-        admitted.rare = Counts(self.ids.take(rare), counts[rare])
-        return admitted
-
-    def _find(self, ids: pa.Array, *, insert: bool, only: NDArray[np.bool_] = _EVERY) -> Integers:
+    def _find(self, ids: pa.Array, *, insert: bool) -> Integers:
         numbers = np.empty(len(ids), np.int64)
         if not len(ids):
             return numbers
@@ -158,13 +130,13 @@ class Vocabulary:
         if insert:
             self._make_room(len(ids), int(offsets[-1] - offsets[0]))
         self._size = _find(
-            self._slots, self._text, self._starts, self._size, data, offsets, only, numbers, insert
+            self._slots, self._text, self._starts, self._size, data, offsets, numbers, insert
         )
         return numbers
 
     def _make_room(self, ids: int, text_bytes: int) -> None:
-        self._text = _grown(self._text, int(self._starts[self._size]) + text_bytes)
-        self._starts = _grown(self._starts, self._size + ids + 1)
+        self._text = grown(self._text, int(self._starts[self._size]) + text_bytes)
+        self._starts = grown(self._starts, self._size + ids + 1)
         if len(self._slots) <= 3 * (self._size + ids):
             known = self.ids
             self._slots = np.zeros(1 << (3 * (self._size + ids)).bit_length(), np.int64)

@@ -7,6 +7,7 @@ from torch import nn
 
 from recloom.errors import UserError
 from recloom.job.batches import Batch
+from recloom.models.blend import Blend
 from recloom.tasks.objective import Objective
 
 DIVERGED = (
@@ -34,8 +35,15 @@ def outputs_of(model: nn.Module, batch: Batch, tasks: int) -> torch.Tensor:
 
 
 def measure(objective: Objective, model: nn.Module, batch: Batch) -> Measured:
-    outputs = outputs_of(model, batch, len(objective.labels))
-    loss = objective.loss(outputs, batch.labels, batch.weights)
+    if model.training and isinstance(getattr(model, "module", model), Blend):
+        # Each member has its own loss, so that none leans on another.
+        members = model(batch.dense, batch.sparse, apart=True)
+        count, outputs = len(members), members.detach().mean(0)
+        weights = None if batch.weights is None else batch.weights.repeat(count)
+        loss = objective.loss(members.flatten(0, 1), batch.labels.repeat(count, 1), weights)
+    else:
+        outputs = outputs_of(model, batch, len(objective.labels))
+        loss = objective.loss(outputs, batch.labels, batch.weights)
     # Validation has no guard. Training's comes after the metrics, which on a CPU raise at once.
     if (loss.is_cpu or not model.training) and len(outputs) and not loss.isfinite():
         raise UserError(DIVERGED)

@@ -1,19 +1,26 @@
 """The metrics of a job."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recloom.errors import UserError
+from recloom.errors import UserError, suggest
+from recloom.features.dataset import Prepared
 from recloom.job.config.sections import MetricsSettings
 from recloom.job.config.stages import KnownModel
 from recloom.metrics import MetricSet, Task
 from recloom.metrics.formulas.catalog import only_ranks
+from recloom.tasks.objective import Objective
 
 EXACT_ROWS = 4_000_000
+_ROWS_AT_ONCE = 1 << 18
+_LOWER_IS_BETTER = r"(^|_)(logloss|ne|[rn]?mse|mae)$"
+Mode = Literal["min", "max"]
 ByLabel = Mapping[str, torch.Tensor]
 
 
@@ -138,3 +145,36 @@ def _takes(name: str, value: float, grouped: bool) -> bool:
     except ValueError:
         return False
     return True
+
+
+def monitored(config: KnownModel, monitor: str) -> tuple[str, Mode]:
+    """Give the key of `training.monitor` among the metrics, and which way is better."""
+    if monitor == "loss":
+        return monitor, "min"
+    keys = {f"{label}/{name}": name for label, own in _names(config).items() for name in own}
+    # A bare name means the first label that has it.
+    key = next((key for key, name in keys.items() if monitor in (key, name)), None)
+    if key is None:
+        raise UserError(
+            f"training.monitor: validation does not give {monitor!r}. Add it to metrics.extra, or "
+            f"name data.group if it needs groups. {suggest(monitor, ['loss', *keys])}"
+        )
+    if "calibration" in keys[key] or keys[key].startswith("threshold"):
+        raise UserError(f"training.monitor: {monitor!r} is no better for being high or low.")
+    return key, "min" if re.search(_LOWER_IS_BETTER, keys[key]) else "max"
+
+
+def constant_metrics(config: KnownModel, data: Prepared) -> dict[str, float | None]:
+    """Validate the model that always gives the training rows' mean, in a form that suits JSON."""
+    metrics, objective = build_metrics(config), Objective(config.tasks, data.encoder.scales)
+    valid = data.valid
+    for window in valid.windows(_ROWS_AT_ONCE):
+        labels = torch.tensor(valid.labels[window])
+        scores = objective.scores(torch.zeros_like(labels))
+        extras: dict[str, Any] = {"weights": valid.weights[window], "groups": valid.groups[window]}
+        more: dict[str, Any] = {k: torch.tensor(x[:, 0]) for k, x in extras.items() if x.shape[1]}
+        metrics.update(
+            *(dict(zip(objective.labels, x.unbind(1), strict=True)) for x in (scores, labels)),
+            **more,
+        )
+    return {key: x if math.isfinite(x) else None for key, x in metrics.compute().items()}

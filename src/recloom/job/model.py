@@ -10,7 +10,7 @@ from recloom.embedding.internals import table_modules
 from recloom.embedding.store.base import unallocated
 from recloom.errors import UserError
 from recloom.features.encoder import Shape
-from recloom.job.config.sections import ModelSettings
+from recloom.job.config.stages import SettledModel
 from recloom.job.importing import built, model_spec
 from recloom.models.catalog import MODELS
 from recloom.models.spec import Columns
@@ -25,11 +25,11 @@ def table_names(shape: Shape) -> dict[str, str]:
     return {table: table_name(number, table) for number, table in enumerate(shape.table_rows)}
 
 
-def table_dim(settings: ModelSettings, shape: Shape) -> int:
+def table_dim(settings: SettledModel, shape: Shape) -> int:
     return model_spec(settings.name).table_dim(settings.dim, len(shape.scales))
 
 
-def build_model(settings: ModelSettings, columns: Columns, shape: Shape) -> nn.Module:
+def build_model(settings: SettledModel, columns: Columns, shape: Shape) -> nn.Module:
     spec, names = model_spec(settings.name), table_names(shape)
     listed = {shape.features[name] for name in shape.lists}
     embeddings = EmbeddingCollection(
@@ -58,7 +58,7 @@ def build_model(settings: ModelSettings, columns: Columns, shape: Shape) -> nn.M
 
 
 def dense_shapes(
-    settings: ModelSettings, columns: Columns, shape: Shape
+    settings: SettledModel, columns: Columns, shape: Shape
 ) -> dict[str, tuple[int, ...]] | None:
     """Give the shape of each weight that is not a table, without allocating any.
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from recloom.models.catalog import MODELS
 
 if TYPE_CHECKING:
+    from recloom.models.blend import Blend
     from recloom.models.dcn import DCNv2
     from recloom.models.deepfm import DeepFM
     from recloom.models.din import DIN
@@ -15,7 +16,17 @@ if TYPE_CHECKING:
     from recloom.models.logistic import LogisticRegression
     from recloom.models.multitask import PLE, MMoE, SharedBottom
 
-__all__ = ["DIN", "DLRM", "PLE", "DCNv2", "DeepFM", "LogisticRegression", "MMoE", "SharedBottom"]
+__all__ = [
+    "DIN",
+    "DLRM",
+    "PLE",
+    "Blend",
+    "DCNv2",
+    "DeepFM",
+    "LogisticRegression",
+    "MMoE",
+    "SharedBottom",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -3,15 +3,17 @@
 from typing import Any
 
 from recloom.errors import UserError
+from recloom.models import recipes
 from recloom.models.spec import Columns, ModelSpec, Setting
 
 DEEP = (
-    Setting("hidden", [128, 64], "The widths of the main MLP."),
+    Setting("hidden", [128, 64], "The widths of the main MLP.", auto=True),
     Setting(
         "dropout",
         0.3,
         "The share of embedding values and MLP units dropped in training.",
         {"ge": 0, "lt": 1},
+        auto=True,
     ),
 )
 _EXPERTS = Setting("experts", 3, "How many shared experts.", {"ge": 1, "le": 1000})
@@ -35,6 +37,23 @@ def _histories(columns: Columns) -> dict[str, Any]:
 # The first is the default.
 _SPECS = (
     ModelSpec(
+        "blend",
+        "Blend",
+        "recloom.models.blend:Blend",
+        "A linear model with weighted pairs, an MLP and, on small logs, boosted trees, mixed as "
+        "validation says",
+        "Pan et al., 2018; Prokhorenkova et al., 2018",
+        (
+            *DEEP,
+            Setting(
+                "rounds", 0, "The most rounds of boosting; 0 is no trees.", {"ge": 0}, auto=True
+            ),
+        ),
+        # A table's first columns are the linear weights, and some must be left for the pairs.
+        table_dim=lambda dim, tasks: max(dim, 2 * tasks),
+        recipe=recipes.blend,
+    ),
+    ModelSpec(
         "dcn",
         "DCN-v2",
         "recloom.models.dcn:DCNv2",
@@ -53,6 +72,7 @@ _SPECS = (
         "Nothing: one weight for each id and bin",
         "Richardson et al., 2007",
         table_dim=lambda dim, tasks: tasks,
+        recipe=recipes.linear,
     ),
     ModelSpec(
         "deepfm",

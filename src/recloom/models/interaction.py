@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from recloom._torch import private
+from recloom._torch.plain import is_plain
 from recloom.embedding.operator.inputs import plain
 
 
@@ -15,17 +15,8 @@ def interact(first: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
         first: `[batch, dim]`.
         others: `[batch, vectors * dim]`.
     """
-    usual = all(
-        type(x) is torch.Tensor and x.is_cpu and x.dtype == torch.float32 for x in (first, others)
-    )
-    watched = (  # by something that must see PyTorch's own operators
-        torch.compiler.is_compiling()
-        or private.is_tracing()
-        or private.is_transforming()
-        or private.dispatch_mode_count()
-    )
     fits = first.shape[0] == others.shape[0] and first.dim() == others.dim() == 2
-    if watched or not (usual and fits) or others.shape[1] % first.shape[1]:
+    if not (is_plain(first, others) and fits) or others.shape[1] % first.shape[1]:
         return reference(first, others)
     joined: torch.Tensor = _OnCpu.apply(first, others)
     return joined

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from recloom.models import recipes
+
 if TYPE_CHECKING:
     from torch import nn
 
@@ -17,12 +19,14 @@ class Setting(NamedTuple):
     """A key of `[model]`, which is passed to the model's class under the same name.
 
     Its type is that of its default. A list holds whole numbers, to which the bounds then apply.
+    If it is `auto`, a recipe gives its value, and the default shows only the type.
     """
 
     name: str
     default: int | float | list[int]
     help: str
     bounds: Mapping[Literal["ge", "gt", "le", "lt"], float] = {"ge": 1}
+    auto: bool = False
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class ModelSpec:
         table_dim: Gives the tables' width, from `model.dim` and the count of tasks.
         arguments: Gives further keywords from the job's columns, or refuses columns that do not
             suit the model.
+        recipe: Gives the settings that are left at "auto".
     """
 
     name: str
@@ -47,6 +52,7 @@ class ModelSpec:
     settings: tuple[Setting, ...] = ()
     table_dim: Callable[[int, int], int] = lambda dim, tasks: dim
     arguments: Callable[[Columns], dict[str, Any]] = lambda columns: {}
+    recipe: Callable[[recipes.Size], recipes.Recipe] = recipes.plain
 
     @property
     def class_name(self) -> str:

@@ -55,6 +55,9 @@ class ShardedModel(nn.Module):
         ignored = [name for name, weight in parameters if id(weight) not in dense]
         # Constants, which it would otherwise send again before every forward pass.
         ignored += [name for name, _ in module.named_buffers() if name not in saved]
+        for prefix, child in module.named_modules():
+            if getattr(child, "constant_buffers", False):
+                ignored += [name for name, _ in child.named_buffers(prefix)]
         private.exclude_from_data_parallel(module, ignored)
         return DistributedDataParallel(
             module,

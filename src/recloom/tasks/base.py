@@ -62,3 +62,7 @@ class Task(LabelReader[OptionsT]):
     def can_judge(self, labels: Floats) -> bool:
         """Say whether a headline on these labels would be more than chance."""
         return True
+
+    def beats_constant(self, metrics: Mapping[str, float]) -> bool:
+        """Say whether these values of `metrics` are better than any one score for all rows."""
+        return True

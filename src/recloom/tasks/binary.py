@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -114,6 +115,9 @@ class Binary(Task[BinaryOptions]):
         from torch.nn.functional import binary_cross_entropy_with_logits
 
         return binary_cross_entropy_with_logits(outputs + center.float(), labels, weights)
+
+    def beats_constant(self, metrics: Mapping[str, float]) -> bool:
+        return metrics["ne"] < 1
 
     def can_judge(self, labels: Floats) -> bool:
         return bool(min((labels == 0).sum(), (labels == 1).sum()) >= _MIN_ROWS_OF_A_CLASS)

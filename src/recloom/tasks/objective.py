@@ -1,9 +1,11 @@
 """The tasks of one model together: from its outputs to scores, and to one loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from recloom.tasks.base import Task
 
@@ -16,6 +18,29 @@ class _Group(NamedTuple):
     members: torch.Tensor  # This is a mask over all the labels.
     center: torch.Tensor
     spread: torch.Tensor
+
+
+class RowsLoss(NamedTuple):
+    """The loss of some fixed rows, for what is fitted by Newton's method and not by the loop."""
+
+    loss: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+    labels: torch.Tensor
+    weights: torch.Tensor
+
+    def derivatives(self, outputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Give `[rows, labels, 2]`: the gradient and the curvature of each entry's own loss."""
+        with torch.enable_grad():
+            given = torch.from_numpy(outputs).requires_grad_()
+            total = self.loss(given, self.labels, self.weights) * given.numel()
+            [gradients] = torch.autograd.grad(total, given, create_graph=True)
+            [curvatures] = torch.autograd.grad(gradients.sum(), given)
+        return np.stack([gradients.detach().numpy(), curvatures.numpy()], 2)
+
+    def by_label(self, outputs: NDArray[np.float32]) -> NDArray[np.float64]:
+        """Give each label's sum over the rows."""
+        given, masks = torch.from_numpy(outputs), torch.eye(outputs.shape[1])
+        means = [float(self.loss(given, self.labels, self.weights * mask)) for mask in masks]
+        return np.array([mean * outputs.size for mean in means])
 
 
 class Objective:
@@ -57,10 +82,21 @@ class Objective:
         self, outputs: torch.Tensor, labels: torch.Tensor, row_weights: torch.Tensor | None
     ) -> torch.Tensor:
         """Give the mean over rows and labels. A missing label, which is NaN, adds nothing."""
+        return self._loss(outputs, labels.nan_to_num(), self._weights(labels, row_weights))
+
+    def of_rows(self, labels: torch.Tensor, row_weights: torch.Tensor | None) -> "RowsLoss":
+        return RowsLoss(self._loss, labels.nan_to_num(), self._weights(labels, row_weights))
+
+    def _weights(self, labels: torch.Tensor, row_weights: torch.Tensor | None) -> torch.Tensor:
         weights = (~labels.isnan()).float()
         if row_weights is not None:
             weights *= row_weights[:, None] / self._mean_weight
-        tensors = outputs, labels.nan_to_num(), weights
+        return weights
+
+    def _loss(
+        self, outputs: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        tensors = outputs, labels, weights
         if len(self._groups) == 1:
             return self._groups[0].task.loss(*tensors, self._center, self._spread)
         parts = []

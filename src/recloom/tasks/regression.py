@@ -74,3 +74,6 @@ class Regression(Task[RegressionOptions]):
     ) -> "Tensor":
         errors = outputs - ((labels - center) / spread).float()
         return (weights * errors.square() / 2).mean()
+
+    def beats_constant(self, metrics: Mapping[str, float]) -> bool:
+        return metrics["r2"] > 0

@@ -68,7 +68,8 @@ def restore(
 ) -> None:
     """The tensors of `saved` are mapped from a file, so all that is kept is copied from them."""
     _check(_description(setup, feed), saved["description"])
-    _check(_shapes(shards.whole_weights(setup.model)), _shapes(shards.saved_weights(saved)))
+    weights = _shapes(shards.whole_weights(setup.model), before_loading=True)
+    _check(weights, _shapes(shards.saved_weights(saved)))
     group, ranks_then = setup.process_group, len(saved.get("parts", [None]))
     if group.size > 1 or ranks_then > 1:
         saved = shards.join(saved, setup.model, setup.optimizers, group.rank)
@@ -103,10 +104,12 @@ def restore(
         torch.manual_seed(int(torch.randint(2**31, ())) + group.rank)
 
 
-def _shapes(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """A lazy module's parameter has no shape yet, and gets `...`, which matches any."""
+def _shapes(weights: Mapping[str, Any], before_loading: bool = False) -> dict[str, Any]:
+    """A lazy parameter or an empty buffer has no shape yet, and gets `...`, which matches any."""
     return {
-        f"the model's {name!r}": ... if is_lazy(value) else f"{list(value.shape)} {value.dtype}"
+        f"the model's {name!r}": ...
+        if is_lazy(value) or (before_loading and value.shape == (0,))
+        else f"{list(value.shape)} {value.dtype}"
         for name, value in weights.items()
         if isinstance(value, torch.Tensor)
     }

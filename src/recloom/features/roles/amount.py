@@ -1,16 +1,17 @@
 """The base of the roles whose cells are points on a scale."""
 
 from abc import abstractmethod
+from dataclasses import asdict
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from recloom.data.cells.text import as_numpy
-from recloom.data.chunk import Chunk
+from recloom.data.chunk import Chunk, Mask
 from recloom.features.kinds import OptionsT
-from recloom.features.quantiles import Floats, Quantiles, binned
-from recloom.features.roles.base import Embedding, Encoded, Role
+from recloom.features.quantiles import Floats, Quantiles
+from recloom.features.roles.base import Embedding, Encoded, Kept, Role
 
 
 class Amount(Role[OptionsT]):
@@ -20,10 +21,21 @@ class Amount(Role[OptionsT]):
     takes_sample = True
     saved_under = "numbers"
     quantiles: Quantiles
+    _counted: tuple[Chunk, Floats] | None = None  # This saves `sample` from reading it again.
 
     @abstractmethod
     def read(self, chunk: Chunk) -> Floats:
         """A missing amount is NaN."""
+
+    def count(self, chunk: Chunk, training: Mask) -> Kept:
+        self._counted = chunk, self.read(chunk)
+        return [self._counted[1]]
+
+    def sample(self, chunk: Chunk, chosen: Mask) -> pa.Array:
+        counted, self._counted = self._counted, None
+        return pa.array(
+            (counted[1] if counted and counted[0] is chunk else self.read(chunk))[chosen]
+        )
 
     def learn(self, sample: pa.Array, earlier: Self | None) -> None:
         if earlier is None:
@@ -49,11 +61,14 @@ class Amount(Role[OptionsT]):
         return self.encode_amounts(self.read(chunk))
 
     def encode_amounts(self, amounts: Floats) -> Encoded:
-        bins = [binned(edges, amounts) for edges in self._edges().values()]
-        return Encoded([self.quantiles.scaled(amounts)], bins)
+        ranks, *bins = self.quantiles.encode(amounts)
+        return Encoded([ranks], bins[: len(self._edges())])
+
+    def encode_kept(self, kept: Kept) -> Encoded:
+        return self.encode_amounts(kept[0])
 
     def state(self) -> dict[str, Any]:
-        return {field: array.tolist() for field, array in vars(self.quantiles).items()}
+        return {field: array.tolist() for field, array in asdict(self.quantiles).items()}
 
     def load_state(self, state: Any) -> None:
         self.quantiles = Quantiles(**{field: np.array(x, float) for field, x in state.items()})

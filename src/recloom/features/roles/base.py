@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from recloom.data.chunk import Chunk, Mask
 from recloom.features.hashing import Buckets
@@ -33,6 +34,10 @@ class Encoded(NamedTuple):
     numbers: Sequence[Floats] = ()
     ids: Sequence[Integers] = ()
     lists: Sequence[tuple[Integers, Integers]] = ()  # Each is all its ids, and each row's length.
+
+
+# What `count` has read of a chunk, from which `encode_kept` can work without the file.
+Kept = Sequence[NDArray[Any]]
 
 
 class Role(Kind[OptionsT]):
@@ -105,11 +110,12 @@ class Role(Kind[OptionsT]):
         """The entry of `tables` that this column reads, if any."""
         return ""
 
-    def start(self, earlier: Self | None) -> None:
-        """Get ready for the first chunk."""
+    def start(self, earlier: Self | None, roles: Mapping[str, "Role[Any]"], refit: bool) -> None:
+        """Get ready for the first chunk. With `refit`, the held-out rows will be learnt too."""
 
-    def count(self, chunk: Chunk, training: Mask) -> None:
-        """Look at all the training rows of a chunk."""
+    def count(self, chunk: Chunk, training: Mask) -> Kept | None:
+        """Look at a chunk. If any role keeps nothing, the files are read again to encode them."""
+        return None
 
     def sample(self, chunk: Chunk, chosen: Mask) -> pa.Array:
         """Give what `learn` should see of the chosen rows."""
@@ -135,6 +141,10 @@ class Role(Kind[OptionsT]):
 
     @abstractmethod
     def encode(self, chunk: Chunk) -> Encoded: ...
+
+    def encode_kept(self, kept: Kept) -> Encoded:
+        """Give what `encode` would, once `learn` has been called."""
+        raise NotImplementedError
 
     # Saving. The encoder saves `tables` itself.
 

@@ -3,10 +3,10 @@
 import pyarrow as pa
 
 from recloom.data.cells.ids import read_ids
-from recloom.data.chunk import Chunk, Mask
+from recloom.data.chunk import Chunk
 from recloom.data.names import is_named_like_an_id
 from recloom.features.kinds import Guess
-from recloom.features.roles.base import Embedding, Encoded
+from recloom.features.roles.base import Embedding
 from recloom.features.roles.ignored import Ignored
 from recloom.features.roles.lists import List
 from recloom.features.roles.lookup import Lookup, TableOptions
@@ -45,11 +45,8 @@ class Id(Lookup[TableOptions]):
     def read(self, chunk: Chunk) -> pa.Array:
         return read_ids(chunk, self.column, self.settings.id_spelling)
 
-    def ids(self, chunk: Chunk, rows: Mask) -> tuple[pa.Array, Mask]:
-        return self.read(chunk), rows
+    def ids(self, chunk: Chunk) -> tuple[pa.Array, None]:
+        return self.read(chunk), None
 
     def embeddings(self) -> list[Embedding]:
         return [Embedding("id", self.tables[self.table].rows)]
-
-    def encode(self, chunk: Chunk) -> Encoded:
-        return Encoded(ids=[self.tables[self.table].look_up(self.read(chunk))])

@@ -12,10 +12,10 @@ from pydantic import Field
 from recloom.data.cells.ids import BRACKETS_PATTERN, read_lists, split
 from recloom.data.cells.numbers import NUMBER_PATTERN
 from recloom.data.cells.text import as_numpy, content_of
-from recloom.data.chunk import Chunk, Mask
+from recloom.data.chunk import Chunk
 from recloom.data.names import words_of
 from recloom.features.kinds import Guess
-from recloom.features.roles.base import Embedding, Encoded
+from recloom.features.roles.base import Embedding
 from recloom.features.roles.ignored import Ignored
 from recloom.features.roles.lookup import Lookup, TableOptions
 from recloom.features.rows import Integers
@@ -102,16 +102,11 @@ class List(Lookup[ListOptions]):
     def read(self, chunk: Chunk) -> tuple[pa.Array, Integers]:
         return read_lists(chunk, self.column, self.options.separator, self.settings.id_spelling)
 
-    def ids(self, chunk: Chunk, rows: Mask) -> tuple[pa.Array, Mask]:
-        ids, lengths = self.read(chunk)
-        return ids, rows.repeat(lengths)
+    def ids(self, chunk: Chunk) -> tuple[pa.Array, Integers]:
+        return self.read(chunk)
 
     def embeddings(self) -> list[Embedding]:
         return [Embedding("list", self.tables[self.table].rows, is_list=True)]
-
-    def encode(self, chunk: Chunk) -> Encoded:
-        ids, lengths = self.read(chunk)
-        return Encoded(lists=[(self.tables[self.table].look_up(ids), lengths)])
 
 
 def _likeliest_separator(text: pa.Array) -> str:

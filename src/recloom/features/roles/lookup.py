@@ -4,16 +4,18 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from recloom.data.chunk import Chunk, Mask
 from recloom.data.names import setting
 from recloom.data.settings import Section
 from recloom.errors import UserError
+from recloom.features.census import Census
 from recloom.features.hashing import Buckets
-from recloom.features.roles.base import Role
+from recloom.features.roles.base import Encoded, Kept, Role
+from recloom.features.rows import Integers
 from recloom.features.settings import TableRows
-from recloom.features.vocabulary import Vocabulary
 
 
 class TableOptions(Section):
@@ -33,11 +35,11 @@ class Lookup(Role[TableOptionsT]):
     """
 
     Options = TableOptions
-    _may_hash = True
+    _census: Census | None = None  # Only the owner of a table that is not hashed has one.
 
     @abstractmethod
-    def ids(self, chunk: Chunk, rows: Mask) -> tuple[pa.Array, Mask]:
-        """Give all the ids of a chunk, and say which of them belong to these rows."""
+    def ids(self, chunk: Chunk) -> tuple[pa.Array, Integers | None]:
+        """Give all the ids of a chunk and, unless each row has one, how many each has."""
 
     @classmethod
     def describe(cls, options: TableOptionsT) -> str:
@@ -61,28 +63,44 @@ class Lookup(Role[TableOptionsT]):
     def table(self) -> str:
         return self.options.table or self.column
 
-    def start(self, earlier: Self | None) -> None:
-        self._may_hash = earlier is None
-        if self.options.table:
+    def start(self, earlier: Self | None, roles: Mapping[str, Role[Any]], refit: bool) -> None:
+        owner = roles[self.table]
+        assert isinstance(owner, Lookup)
+        self._owner, self._may_hash, self._refit = owner, earlier is None, refit
+        if owner is not self:
             return
         known = None if earlier is None else earlier.tables[self.table]
         if isinstance(known, Buckets) or self.options.buckets:
             self.tables[self.table] = known or Buckets(self.options.buckets)
-            return
-        self.tables[self.table] = counted = Vocabulary()
-        if known is not None:
-            counted.carry_over(known.rare)
+        else:
+            self._census = Census(known)
 
-    def count(self, chunk: Chunk, training: Mask) -> None:
-        if isinstance(table := self.tables[self.table], Vocabulary):
-            table.count(*self.ids(chunk, training))
-            if len(table) > self.settings.max_vocabulary and self._may_hash:
+    def count(self, chunk: Chunk, training: Mask) -> Kept | None:
+        (ids, lengths), census = self.ids(chunk), self._owner._census
+        if census is None:
+            numbers = self.tables[self.table].look_up(ids)
+        else:
+            numbers = census.count(ids, training if lengths is None else training.repeat(lengths))
+            if census.trained > self.settings.max_vocabulary and self._may_hash:
                 self.tables[self.table] = Buckets(self.settings.max_vocabulary)
+                self._owner._census = None
+                return None  # What was kept of earlier chunks is of no use now.
+        return [numbers.astype(np.int32), *([] if lengths is None else [lengths])]
 
     def learn(self, sample: pa.Array, earlier: Self | None) -> None:
-        if self.options.table or not isinstance(counted := self.tables[self.table], Vocabulary):
-            return
-        known = None if earlier is None else earlier.tables[self.table]
-        assert not isinstance(known, Buckets)
-        limits = self.settings.min_count, self.settings.max_vocabulary
-        self.tables[self.table] = counted.admit(*limits, known)
+        self._rows = None
+        if self._census is not None:
+            self.tables[self.table] = self._census.admit(self.settings, self._refit)
+            self._rows, self._census = self._census.rows_by_number, None
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        ids, lengths = self.ids(chunk)
+        return _encoded(self.tables[self.table].look_up(ids), lengths)
+
+    def encode_kept(self, kept: Kept) -> Encoded:
+        (numbers, *lengths), rows = kept, self._owner._rows
+        return _encoded(numbers if rows is None else rows.take(numbers), *lengths)
+
+
+def _encoded(rows: Integers, lengths: Integers | None = None) -> Encoded:
+    return Encoded(ids=[rows]) if lengths is None else Encoded(lists=[(rows, lengths)])

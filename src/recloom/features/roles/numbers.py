@@ -1,7 +1,9 @@
 """A column of numbers."""
 
 import re
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +18,19 @@ from recloom.data.cells.numbers import (
     shown_mark,
 )
 from recloom.data.cells.text import as_numpy, content_of, matches
-from recloom.data.chunk import Chunk
+from recloom.data.chunk import Chunk, Mask
 from recloom.data.names import is_named_like_a_time, is_named_like_an_id, setting
 from recloom.data.settings import DecimalMark, Section
 from recloom.errors import UserError
+from recloom.features.census import Census
 from recloom.features.kinds import Guess
 from recloom.features.quantiles import Floats
 from recloom.features.roles.amount import Amount
+from recloom.features.roles.base import Embedding, Encoded, Kept, Role
 from recloom.features.sample import ColumnSample, distinct, holds, share
+from recloom.features.vocabulary import Vocabulary
 
+_RECURRING = 0.7  # Whole numbers may be ids if this share of the rows repeats another row's.
 _ANY_NUMBER = "|".join([*WRITTEN.values(), NUMBER_PATTERN])
 # Such a number has a currency, a percent sign, or a unit after a fraction.
 _DECORATED_NUMBER = r"^-?(\p{Sc} ?[\d.,]+|[\d.,]+ ?[\p{Sc}%]|\d+[.,]\d+ ?\pL{1,4})$"
@@ -43,8 +49,12 @@ class Number(Amount[NumberOptions]):
     spelling = ("decimal", "words")
     precedence = 60
     inferred_for = "Other numbers"
-    becomes = "Its rank among the training rows, and embeddings of a coarse and a fine quantile bin"
+    becomes = (
+        "Its rank among the training rows, and embeddings of a coarse and a fine quantile bin. "
+        "Whole numbers that recur, and are too many for the fine bins, get one embedding each"
+    )
     examples = ("1.5", "-2", "3e4", "0.25")
+    _census: Census | None = None  # It is kept for as long as the numbers may be ids.
 
     @classmethod
     def guess(cls, sample: ColumnSample) -> Guess | None:
@@ -65,6 +75,64 @@ class Number(Amount[NumberOptions]):
 
     def read(self, chunk: Chunk) -> Floats:
         return read_numbers(chunk, self.column, self.options.decimal, self.options.words)
+
+    def start(self, earlier: Self | None, roles: Mapping[str, Role[Any]], refit: bool) -> None:
+        self._refit, self._is_decided = refit, earlier is not None
+        if earlier is None and self.settings.numbers_as_ids and self.settings.bins:
+            self._census = Census()
+        elif earlier is not None and isinstance(
+            known := earlier.tables.get(self.column), Vocabulary
+        ):
+            self._census = Census(known)
+
+    def count(self, chunk: Chunk, training: Mask) -> Kept:
+        [amounts], census = super().count(chunk, training), self._census
+        if census is None:
+            return [amounts]
+        whole, ids = _whole_numbers(amounts)
+        numbers = np.zeros(len(amounts), np.int32)
+        numbers[whole] = census.count(ids, training[whole])
+        has_others = (training & ~whole & ~np.isnan(amounts)).any()
+        if not self._is_decided and (has_others or census.trained > self.settings.max_vocabulary):
+            self._census = None
+        return [amounts, numbers]
+
+    def learn(self, sample: pa.Array, earlier: Self | None) -> None:
+        super().learn(sample, earlier)
+        census, self._census, quantiles = self._census, None, self.quantiles
+        if census is None:
+            return
+        bins = max(len(quantiles.edges), len(quantiles.fine_edges)) + 1
+        recur = census.familiar_share(max(self.settings.min_count, 2)) >= _RECURRING
+        if self._is_decided or (census.trained > bins and recur):
+            vocabulary = census.admit(self.settings, self._refit)
+            if len(vocabulary):
+                self.tables[self.column], self._rows = vocabulary, census.rows_by_number
+                self.quantiles = replace(quantiles, fine_edges=np.empty(0))
+
+    def embeddings(self) -> list[Embedding]:
+        ids = [Embedding("id", self.tables[self.column].rows)] if self.column in self.tables else []
+        return ids + super().embeddings()
+
+    def encode(self, chunk: Chunk) -> Encoded:
+        encoded = self.encode_amounts(amounts := self.read(chunk))
+        if self.column not in self.tables:
+            return encoded
+        (whole, ids), rows = _whole_numbers(amounts), np.zeros(len(amounts), np.int32)
+        rows[whole] = self.tables[self.column].look_up(ids)
+        return encoded._replace(ids=[rows, *encoded.ids])
+
+    def encode_kept(self, kept: Kept) -> Encoded:
+        encoded = super().encode_kept(kept)
+        if self.column not in self.tables:
+            return encoded
+        return encoded._replace(ids=[self._rows.take(kept[1]), *encoded.ids])
+
+
+def _whole_numbers(amounts: Floats) -> tuple[Mask, pa.Array]:
+    """Say which amounts are whole, and spell those as ids are spelt."""
+    whole = (amounts == np.floor(amounts)) & (np.abs(amounts) <= 2.0**53)
+    return whole, pa.array(amounts[whole].astype(np.int64)).cast(pa.large_string())
 
 
 def _written_number(name: str, text: pa.Array, semicolons: bool) -> Guess | None:
@@ -109,6 +177,9 @@ def _plain_number(name: str, text: pa.Array, word: str | None) -> Guess | None:
     numbers, words = text.filter(numeric), text.filter(~numeric)
     values = as_numpy(numbers.cast(pa.float64()))
     whole = (values == np.floor(values)).all()
+    # Codes such as V57 and E888 beside 250.01 are diagnoses, not amounts.
+    if distinct(words.filter(matches(words, r"^\pL{1,3}\d[\d.]*$"))) > 3:
+        return None
     # A few placeholders, such as "unknown" or "-", do not make a column of ids.
     if not len(numbers) or (
         len(words) >= (0.01 if whole else 0.1) * len(text)

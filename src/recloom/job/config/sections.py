@@ -14,6 +14,7 @@ Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0)]
 CountOrOff = Annotated[int, Field(ge=0)]
+Auto = Literal["auto"]  # The model's recipe then decides, by the size of the data.
 Share = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -36,8 +37,16 @@ class _ModelChoice(Section):
     name: str = Field(default=DEFAULT_MODEL, description=f'{", ".join(MODELS)}, or "module:Class".')
     args: dict[str, Any] = Field(default={})
     """Keyword arguments for a class of your own, as in { width = 32 }."""
-    dim: Count = 16
+    dim: Count | Auto = "auto"
     """The width of every embedding."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _named_by_its_keys(cls, values: Any) -> Any:
+        """DCN was once the default, so its own keys still choose it."""
+        if isinstance(values, dict) and values.keys() & {"cross_layers", "cross_rank"}:
+            return {"name": "dcn"} | values
+        return values
 
     @field_validator("name")
     @classmethod
@@ -62,7 +71,10 @@ def _model_field(setting: Setting) -> Any:
     takers, text = [x.name for x in MODELS.values() if setting in x.settings], setting.help
     if 2 * len(takers) < len(MODELS):
         text = f"{', '.join(takers)}: {text[0].lower()}{text[1:]}"
-    return list[kind] if listed else kind, Field(default=setting.default, description=text)
+    kind = list[kind] if listed else kind
+    if setting.auto:
+        return kind | Auto, Field(default="auto", description=text)
+    return kind, Field(default=setting.default, description=text)
 
 
 if TYPE_CHECKING:  # A type checker cannot follow what is made from the catalog.
@@ -75,22 +87,26 @@ else:
 class ModelSettings(_ModelsOwn):
     list_pooling: Literal["mean", "sum"] = "mean"
     """How a list's embeddings combine: mean or sum."""
-    init_scale: Rate = 0.01
+    init_scale: Rate | Auto = "auto"
     """Embeddings start uniform between plus and minus this."""
     table_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """How embeddings are stored: float32, bfloat16 or float16."""
 
 
 class TrainingSettings(Section):
-    epochs: Count = 30
-    """The most passes over the training rows."""
+    epochs: Count | Auto = "auto"
+    """The most passes over the training rows; auto is from 1 to 30."""
     patience: Count = 2
-    """Stop after this many validations in a row without a lower loss."""
-    batch_size: Count | Literal["auto"] = "auto"
+    """Stop after this many validations in a row that do not improve on the best."""
+    monitor: str = "loss"
+    """The validation metric that decides which model is best, such as grouped_auc."""
+    batch_size: Count | Auto = "auto"
     """Rows per step; auto grows with the data, from 32 to 4096."""
+    shuffle_rows: CountOrOff = 1_000_000
+    """The most rows that are in memory to be shuffled together; 0 is all."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the rows and dropout."""
-    lr: Rate = 0.003
+    lr: Rate | Auto = "auto"
     """The learning rate of AdamW, which trains all but the embeddings."""
     weight_decay: Decay = 0.1
     """AdamW's decay."""
@@ -105,8 +121,12 @@ class TrainingSettings(Section):
         "LARS",
     ] = "RowwiseAdagrad"
     """The optimizer of the embeddings, from recloom.embedding."""
-    sparse_lr: Rate | Literal["auto"] = "auto"
-    """Its learning rate; auto suits Adagrad: 0.1, or 0.05 below 30,000 rows."""
+    sparse_lr: Rate | Auto = "auto"
+    """Its learning rate; auto suits Adagrad."""
+    sparse_damping: Decay | Auto = "auto"
+    """Adagrad's eps, in units of one row's gradient, which slows rare ids; 0 is off."""
+    id_dropout: Decay | Auto = "auto"
+    """An id with this many training rows is read as unknown half of the time; 0 is off."""
     sparse_weight_decay: Decay = 0.0
     """Its decay, applied to the rows that a batch reads."""
     accumulate: Count = 1

@@ -6,6 +6,7 @@ StoredConfig    the same once the rows have been counted, with nothing "auto" le
 ScoringConfig   the part that a trained model needs, with how the rows to be scored are written
 """
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -16,6 +17,7 @@ from recloom.features.roles.catalog import Column
 from recloom.job.config.sections import (
     Count,
     DataSettings,
+    Decay,
     MetricsSettings,
     ModelSettings,
     Rate,
@@ -29,7 +31,14 @@ from recloom.tasks.catalog import Label
 
 CONFIG_VERSION = 2
 # In a config of version 1, each newer key takes the value that gives that release's behaviour.
-_AS_IN_VERSION_1 = {"data": {"sort_columns": False, "id_spelling": 1}}
+RELEASED_FEATURES = {"sort_columns": False, "numbers_as_ids": False, "min_recurrence": 0.0}
+_AS_IN_VERSION_1: dict[str, dict[str, Any]] = {
+    "data": {**RELEASED_FEATURES, "id_spelling": 1, "refit": False},
+    "model": {"name": "dcn", "dim": 16, "hidden": [128, 64], "dropout": 0.3, "init_scale": 0.01}
+    | {"rounds": 0},
+    "training": {"epochs": 30, "lr": 0.003, "sparse_damping": 0.0, "id_dropout": 0.0}
+    | {"shuffle_rows": 0},
+}
 # These sections have fixed keys, unlike [labels] and [columns], and are written in this order.
 SECTIONS: dict[str, type[Section]] = {
     "data": DataSettings,
@@ -57,7 +66,7 @@ class ModelSections(Section):
             return values
         values = values | {"version": CONFIG_VERSION}
         for title, earlier in _AS_IN_VERSION_1.items():
-            if isinstance(section := values.get(title, {}), dict):
+            if title in cls.model_fields and isinstance(section := values.get(title, {}), dict):
                 values[title] = earlier | section
         return values
 
@@ -94,23 +103,50 @@ class KnownModel(ModelSections):
 class ResolvedConfig(KnownModel, JobSections):
     """It lists every column of the training files, and its paths are absolute."""
 
-    def settled(self, **chosen: Any) -> "StoredConfig":
-        """Put these values in place of those training settings that are "auto"."""
+    def settled(self, chosen: Mapping[str, Any]) -> "StoredConfig":
+        """Put these values, which have dotted keys, in place of the settings that are "auto"."""
         values = self.model_dump()
-        values["training"] |= {k: x for k, x in chosen.items() if values["training"][k] == "auto"}
+        for dotted, value in chosen.items():
+            title, key = dotted.split(".")
+            if values[title][key] == "auto":
+                values[title][key] = value
         return StoredConfig.model_validate(values)
 
 
+class SettledModel(ModelSettings):
+    dim: Count
+    init_scale: Rate
+
+    @model_validator(mode="after")
+    def _nothing_is_open(self) -> Self:
+        if keys := [key for key, value in self if value == "auto"]:
+            raise ValueError(f"model.{keys[0]} has no value")
+        return self
+
+
 class SettledTraining(TrainingSettings):
+    epochs: Count
     batch_size: Count
+    lr: Rate
     sparse_lr: Rate
+    sparse_damping: Decay
+    id_dropout: Decay
 
 
 class StoredConfig(KnownModel, JobSections):
     """Every setting as training uses it."""
 
+    model: SettledModel
     training: SettledTraining
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """These settle a config as this one was."""
+        sections = self.model_dump(include={"model", "training"})
+        return {f"{title}.{key}": x for title, own in sections.items() for key, x in own.items()}
 
 
 class ScoringConfig(KnownModel):
     """A bundle stores this."""
+
+    model: SettledModel

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from recloom._io.files import write_text
 from recloom.features.dataset import Prepared
-from recloom.job.config.sections import ModelSettings
+from recloom.job.config.stages import SettledModel
 from recloom.job.model import table_dim
 from recloom.train import Run
-from recloom.train.hooks.best import TracksBest
+from recloom.train.hooks.best import Mode, TracksBest
 
 _BINS, _LARGEST_LOGIT = 1 << 14, 20.0
 _ROC_POINTS, _CALIBRATION_POINTS = 150, 10
 
 
-def data_facts(model: ModelSettings, data: Prepared) -> dict[str, Any]:
+def data_facts(model: SettledModel, data: Prepared) -> dict[str, Any]:
     """Count the rows and, for each column, its tables' size and how often validation misses."""
     encoder, valid = data.encoder, data.valid
     row_bytes = table_dim(model, encoder.shape) * getattr(torch, model.table_dtype).itemsize
@@ -30,7 +30,7 @@ def data_facts(model: ModelSettings, data: Prepared) -> dict[str, Any]:
         if feature.table == key:
             entry["rows"] += encoder.shape.table_rows[key]
             entry["bytes"] = entry["rows"] * row_bytes
-    for column, (ids, unseen) in encoder.count_unseen(valid).items():
+    for column, (ids, unseen) in encoder.count_unseen(valid, before_refit=True).items():
         tables[column]["unseen"] = unseen / ids
     return {"train_rows": len(data.train), "valid_rows": len(valid), "tables": tables}
 
@@ -38,8 +38,8 @@ def data_facts(model: ModelSettings, data: Prepared) -> dict[str, Any]:
 class BestCurves(TracksBest):
     """Writes the best validation's metrics, and its ROC and calibration points for `tasks`."""
 
-    def __init__(self, path: Path, tasks: list[str]) -> None:
-        super().__init__("loss", "min")
+    def __init__(self, path: Path, tasks: list[str], metric: str, mode: Mode) -> None:
+        super().__init__(metric, mode)
         self._path, self._tasks = path, tasks
         self._bins: dict[str, NDArray[np.float64]] = {}  # rows, positives and predictions
 

@@ -85,10 +85,21 @@ class _Report:
             return
         epoch, step = self._best["epoch"], self._best["step"]
         best = f"is from epoch {epoch}, step {step:,}" if step else "has the starting weights"
-        yield _note(text + f"The best model {best}.")
+        text += f"The best model {best}."
+        if self._best.get("refitted"):
+            text += (
+                " These are its figures. The saved model was then refitted on all rows."
+            )
+        yield _note(text)
+        metrics, constant = self._best["metrics"], self._data.get("constant")
         for kind, tasks in self._kinds.items():
-            names, metrics = kind.metrics, self._best["metrics"]
-            rows = [[task, *(_fixed(metrics[f"{task}/{m}"]) for m in names)] for task in tasks]
+            names = dict(kind.metrics)
+            names |= {x: x for x in kind.grouped_metrics if f"{tasks[0]}/{x}" in metrics}
+            rows = []
+            for task in tasks:
+                rows.append([task, *(_fixed(metrics[f"{task}/{x}"]) for x in names)])
+                if constant:
+                    rows.append(["a constant", *(_fixed(constant[f"{task}/{x}"]) for x in names)])
             yield _table(["Label", *names.values()], rows)
 
     def _learning(self) -> Iterator[str]:

@@ -36,11 +36,14 @@ from recloom.tasks.objective import Objective
 class _Process:
     """The lock is here so that a model can be pickled, and so that a fork cannot leave it held."""
 
-    lock, forked = threading.Lock(), False
+    lock, has_model = threading.Lock(), False
 
     @classmethod
     def after_fork(cls) -> None:
-        cls.lock, cls.forked = threading.Lock(), True
+        cls.lock = threading.Lock()
+        if cls.has_model:
+            # A child has none of its parent's OpenMP threads, and would wait for them for ever.
+            torch.set_num_threads(1)
 
 
 if hasattr(os, "register_at_fork"):
@@ -70,13 +73,15 @@ class SavedModel:
         trust_code: bool = False,
         announce: bool = True,
     ) -> None:
+        _Process.has_model = True
         self.stored = StoredModel(folder)
         weights = read_weights(self.stored)
         self.config = config = scoring_config(self.stored, assignments, flags or {})
         self.encoder = self.stored.encoder(config.columns, config.data)
         _check_shapes(self.stored, config, self.encoder.shape, weights)
         if config.model.name in MODELS:
-            self.model = self._built(weights)
+            with reading(folder):
+                self.model = self._built(weights)
         else:
             trust.announce(folder, [config.model.name] * announce)
             with trust.importing_for(folder, trust_code), _blaming(config.model.name):
@@ -107,9 +112,7 @@ class SavedModel:
         return Loader(rows, self.encoder.shape, SCORING_BATCH)
 
     def outputs(self, rows: Rows) -> torch.Tensor:
-        if _Process.forked:
-            # A child has none of its parent's OpenMP threads, and would wait for them for ever.
-            torch.set_num_threads(1)
+        _Process.has_model = True  # It may have come here by pickle.
         tasks = len(self.objective.labels)
         with torch.no_grad():
             return torch.cat([outputs_of(self.model, batch, tasks) for batch in self.batches(rows)])
@@ -156,7 +159,11 @@ def _check_shapes(
     if not wanted.items() <= found.items():
         raise damaged_error(stored.folder, "its tables do not have the shapes that it states")
     dense = dense_shapes(config.model, config.columns, shape)
-    if dense is not None and dense | wanted != found:
+    if dense is None:
+        return
+    # An empty buffer takes the size of what is stored, as a forest's do.
+    learnt = {key: found[key] for key, size in dense.items() if size == (0,) and key in found}
+    if dense | learnt | wanted != found:
         raise damaged_error(stored.folder, "its layers do not have the shapes that it states")
 
 
@@ -168,6 +175,8 @@ def _blaming(name: str) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:
+        if "allocate memory" in str(error):
+            raise
         cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
         raise UserError(
             f"Your model {name!r} could not be built and given its weights ({cause}). Check that "

@@ -10,6 +10,7 @@ from recloom.artifact import layout
 from recloom.errors import UserError
 from recloom.job.config.sections import HookSettings, RunSettings, TrainingSettings
 from recloom.job.importing import built, users_class
+from recloom.job.metrics import Mode
 from recloom.job.report.facts import BestCurves
 from recloom.tasks.base import Task
 from recloom.train import Hook
@@ -24,25 +25,28 @@ class JobHooks:
         tasks: Sequence[Task[Any]],
         folder: Path,
         chosen: list[Hook],
+        monitor: tuple[str, Mode],
     ) -> None:
         """`chosen` is from `chosen_hooks`."""
-        self.best = train.BestWeights(folder / layout.WEIGHTS)
+        metric, mode = monitor
+        self.best = train.BestWeights(folder / layout.WEIGHTS, metric, mode=mode)
         self.time_limit = train.TimeLimit(60 * run.max_minutes) if run.max_minutes else None
         profiled = replace(USUAL_STEPS, active=run.profile_steps) if run.profile else None
         headlines = [f"{task.column}/{task.headline}" for task in tasks]
+        curved = [task.column for task in tasks if task.gives_probabilities]
         hooks = [
             train.ProgressBar(),
             train.ModelSummary() if run.summary else None,
-            train.LogLines(["loss", *headlines]),
+            train.LogLines(dict.fromkeys(["loss", *headlines, metric])),
             train.NonFiniteGuard(),
             train.History(folder / layout.HISTORY, every=run.log_every),
-            train.Predictions(folder / layout.PREDICTIONS) if run.predictions else None,
+            train.Predictions(folder / layout.PREDICTIONS, metric, mode=mode)
+            if run.predictions
+            else None,
             train.WeightAverage(training.average_decay) if training.average_decay else None,
-            train.EarlyStopping(patience=training.patience),
+            train.EarlyStopping(metric, mode=mode, patience=training.patience),
             self.best,
-            BestCurves(
-                folder / layout.BEST, [task.column for task in tasks if task.gives_probabilities]
-            ),
+            BestCurves(folder / layout.BEST, curved, metric, mode),
             self.time_limit,
             train.Profile(folder / layout.TRACES, profiled, request=folder / REQUEST),
             *chosen,

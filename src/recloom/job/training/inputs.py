@@ -20,7 +20,7 @@ from recloom.features.roles.catalog import Column, make_roles
 from recloom.features.roles.ignored import Ignored
 from recloom.job.config.reading import warn_of_unused_options
 from recloom.job.config.sections import RunSettings
-from recloom.job.config.stages import Config, ModelSections, ResolvedConfig
+from recloom.job.config.stages import RELEASED_FEATURES, Config, ModelSections, ResolvedConfig
 from recloom.models.catalog import MODELS
 from recloom.tasks.catalog import guess_label
 
@@ -108,9 +108,10 @@ def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str,
             labels[name] = labels[name].model_copy(update={"decimal": decimal})
     if (weight := config.data.weight) and config.data.weight_decimal == "auto":
         values["data"]["weight_decimal"] = found.target_marks[weight].decide(weight, WEIGHT)
-    if config.model.name not in MODELS and "sort_columns" not in config.data.model_fields_set:
-        # A user's class may pick its inputs by their places in the file.
-        values["data"]["sort_columns"] = False
+    if config.model.name not in MODELS:
+        # A user's class may pick its inputs by their names, or their places in the file.
+        given = config.data.model_fields_set
+        values["data"] |= {k: x for k, x in RELEASED_FEATURES.items() if k not in given}
     return ResolvedConfig.model_validate(values | {"columns": columns, "labels": labels}), reasons
 
 

@@ -21,6 +21,7 @@ class Outcome:
     best_epoch: int
     metrics: Mapping[str, float]  # These are from the best validation.
     out_of_time: bool
+    refitted: bool
 
 
 class TrainingJob:

@@ -1,6 +1,8 @@
 """What a user should hear about the data before training starts."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from recloom.job.analysis.leaks import find_leaks
 from recloom.job.config.stages import ResolvedConfig
 from recloom.job.training.inputs import Inputs
 from recloom.job.training.listener import Listener
+from recloom.tasks.base import Task
 
 
 def tell_of_data(
@@ -62,6 +65,9 @@ def _notes(config: ResolvedConfig, data: Prepared, reused: bool) -> Iterator[str
         yield f"Left out {data.unlabelled:,} rows that have no label."
     if data.skipped.rows:
         yield data.skipped.summary()
+    for name, vocabulary in data.encoder.vocabularies.items():
+        if not (len(vocabulary) or len(vocabulary.rare.ids)):
+            yield f"The ids of {name!r} do not recur in the validation rows, so none gets a row."
     for name, table in data.encoder.tables.items():
         if isinstance(table, Buckets) and not config.columns[name].buckets:
             yield f"Hashed {name!r} into {table.rows:,} rows: it exceeds data.max_vocabulary."
@@ -74,3 +80,22 @@ def _leak_warnings(config: ResolvedConfig, data: Prepared) -> Iterator[str]:
             f"Column {column!r} alone all but gives away {task.column!r} ({measured}). If it is "
             f"not known when a row is scored, leave it out with {setting(column, 'ignored')}."
         )
+
+
+def warn_of_results(
+    listener: Listener, tasks: Sequence[Task[Any]], metrics: Mapping[str, float]
+) -> None:
+    for task in tasks:
+        own = {name: metrics[f"{task.column}/{name}"] for name in task.metrics}
+        if math.isnan(own[task.headline]):
+            listener.warn(
+                f"The validation rows do not vary in {task.column!r}, so they cannot tell a good "
+                "model from one that always gives their value. Evaluate it on other rows before "
+                "you use it."
+            )
+        elif not task.beats_constant(own):
+            listener.warn(
+                f"On the validation rows, the model predicts {task.column!r} no better than a "
+                "constant. The columns may say little about it, or those rows may be unlike the "
+                "training rows."
+            )

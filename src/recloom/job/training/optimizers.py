@@ -22,12 +22,16 @@ class AdamW(torch.optim.AdamW):
 
 
 def build_optimizers(
-    settings: SettledTraining, model: torch.nn.Module
+    settings: SettledTraining, model: torch.nn.Module, tasks: int
 ) -> list[torch.optim.Optimizer]:
     """Give the dense optimizer, and then the sparse one."""
     tables = tables_in(model)
     dense = [parameter for parameter in model.parameters() if parameter not in tables]
-    sparse = getattr(embedding, settings.sparse_optimizer)
+    sparse, options = getattr(embedding, settings.sparse_optimizer), {}
+    if settings.sparse_damping and "Adagrad" in settings.sparse_optimizer:
+        # The loss is a mean over a step's rows and tasks.
+        rows = settings.batch_size * settings.accumulate
+        options["eps"] = settings.sparse_damping / (rows * tasks)
     return [
         AdamW([{"params": dense}], settings.lr, weight_decay=settings.weight_decay, fused=True),
         sparse(
@@ -35,6 +39,7 @@ def build_optimizers(
             settings.sparse_lr,
             weight_decay=settings.sparse_weight_decay,
             seed=settings.seed,
+            **options,
         ),
     ]
 

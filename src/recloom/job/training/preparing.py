@@ -23,14 +23,13 @@ from recloom.job.config.continuing import check_resumable, stored_config
 from recloom.job.config.stages import ResolvedConfig, StoredConfig
 from recloom.job.config.writing import config_text
 from recloom.job.importing import model_spec
+from recloom.job.metrics import check_labels, constant_metrics, monitored
 from recloom.job.report.facts import data_facts
 from recloom.job.training.inputs import Inputs, origin
 from recloom.job.training.listener import Listener
 from recloom.job.training.notes import tell_of_data
 from recloom.job.training.warm_start import EarlierRun
-
-_STEPS_PER_EPOCH = 100  # The automatic batch size aims for this.
-_FEW_ROWS = 30_000  # With fewer, embeddings overfit within an epoch.
+from recloom.models.recipes import Size
 
 
 @dataclass(frozen=True)
@@ -67,9 +66,10 @@ def prepare(
     resolved = inputs.config
     _require_a_table(resolved)
     model_spec(resolved.model.name).arguments(resolved.columns)
+    monitored(resolved, resolved.training.monitor)
     config = None
     if resumed := run_folder.is_run(folder):
-        config = resolved.settled(**stored_config(folder).training.model_dump())
+        config = resolved.settled(stored_config(folder).choices)
         check_resumable(folder, config, inputs.digests)
     starts_warm = bool(resolved.training.init_from) and not run_folder.has_checkpoint(folder)
     earlier = EarlierRun(resolved).encoder() if starts_warm else None
@@ -78,8 +78,10 @@ def prepare(
     mean_weight = float(data.train.weights.mean(dtype=np.float64)) if resolved.data.weight else 1
     if not (len(data.train) and mean_weight):
         raise UserError("No training row has a label and a weight above 0. Give more rows.")
-    config = config or resolved.settled(**_suited_to(len(data.train)))
+    size = Size(len(data.train), len(data.encoder.features))
+    config = config or resolved.settled(model_spec(resolved.model.name).recipe(size))
     if not resumed:
+        check_labels(config, data.valid.labels)
         _describe_run(folder, inputs, config, data)
     message = {
         "config": config.model_dump(),
@@ -108,11 +110,10 @@ def encode(
 
     def write(target: Path) -> Encoder:
         with holding(inputs.all_pins):
-            if resumed:
-                stored = stored_config(folder)
-                encoder = StoredModel(folder).encoder(stored.columns, stored.data, to_go_on=True)
-            else:
-                encoder = dataset.fit(earlier)
+            if not resumed:
+                return dataset.prepare(target, earlier)
+            # These columns are the stored ones, with the decimal marks that format 1 lacks.
+            encoder = StoredModel(folder).encoder(config.columns, config.data, to_go_on=True)
             dataset.write(encoder, target)
         return encoder
 
@@ -149,11 +150,6 @@ def _entry(inputs: Inputs, cache: Cache, resumed: Path | None) -> Path:
     return cache.entry("resumed", made_from, encoder_in(resumed))
 
 
-def _suited_to(rows: int) -> dict[str, Any]:
-    size = np.clip(2 ** (rows // _STEPS_PER_EPOCH).bit_length(), 32, 4096)
-    return {"batch_size": int(size), "sparse_lr": 0.05 if rows < _FEW_ROWS else 0.1}
-
-
 def _require_a_table(config: ResolvedConfig) -> None:
     if not (roles := make_roles(config.columns, config.data, {})):
         choices = in_words(name for name, role in ROLES.items() if role.is_input)
@@ -172,7 +168,7 @@ def _describe_run(folder: Path, inputs: Inputs, config: StoredConfig, data: Prep
         data=inputs.digests,
         lengths={part: [x.file.length or 0 for x in pins] for part, pins in inputs.pins.items()},
         auto=[key for key, value in inputs.config.training if value == "auto"],
-        facts=data_facts(config.model, data),
+        facts=data_facts(config.model, data) | {"constant": constant_metrics(config, data)},
     )
     text = config_text(config, inputs.reasons)
     run_folder.describe_run(folder, manifest, text, data.encoder, data.valid)

@@ -1,36 +1,39 @@
 """Training a job on all of its ranks, from opened files to the best model in a run folder."""
 
+import math
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch import nn
 
 from recloom._distributed.group import ProcessGroup
 from recloom.artifact import run_folder
 from recloom.errors import UserError
 from recloom.features.dataset import Prepared
 from recloom.job import trust
-from recloom.job.batches import SCORING_BATCH, Loader
 from recloom.job.config.writing import config_text
-from recloom.job.forward import DIVERGED, measure
 from recloom.job.importing import model_spec
-from recloom.job.metrics import build_metrics, build_train_metrics, check_labels, check_metrics
-from recloom.job.model import build_model
+from recloom.job.metrics import (
+    check_labels,
+    check_metrics,
+    monitored,
+)
 from recloom.job.report.page import write_report
 from recloom.job.training import ranks
+from recloom.job.training.blending import FitMix, GrowTrees
 from recloom.job.training.hooks import JobHooks, chosen_hooks
 from recloom.job.training.job import Outcome, TrainingJob
-from recloom.job.training.listener import Listener
 from recloom.job.training.memory import require_memory
-from recloom.job.training.optimizers import build_optimizers, build_schedules
+from recloom.job.training.notes import warn_of_results
 from recloom.job.training.preparing import Ready, prepare
-from recloom.job.training.warm_start import EarlierRun
+from recloom.job.training.refitting import refit
+from recloom.job.training.stage import Stage
+from recloom.models.blend import Blend
 from recloom.models.catalog import MODELS
-from recloom.tasks.objective import Objective
-from recloom.train import Hook, Run, StepResult, Trainer
+from recloom.sharding import ShardedModel
+from recloom.train import Hook, Run
+from recloom.train.hooks.best import Best
 
 
 def train(job: TrainingJob) -> Outcome:
@@ -61,18 +64,46 @@ def train(job: TrainingJob) -> Outcome:
         ready = group.together(lambda: Ready.open(message, own_rows.pop() if own_rows else None))
         config = ready.config
         group.together(lambda: _check(ready, group))
-        hooks = JobHooks(config.training, config.run, config.tasks, folder, chosen)
-        rewrite = _OnStart(
-            lambda: run_folder.write_config(folder, config_text(config, job.inputs.reasons))
-        )
-        run = _fit(ready, group, [rewrite, *hooks.all], job.resume, job.listener)
+        began = time.monotonic()
+        best, epochs, out_of_time = _choose(job, ready, group, chosen)
+        refitted = False
+        if config.data.refits and best.step and not out_of_time:
+            limit = 60 * config.run.max_minutes
+            left = limit and max(limit - (time.monotonic() - began), 1e-3)
+            refitted = refit(ready, group, folder, best.step, left, job.listener)
+            out_of_time = not refitted
         group.on_first(lambda: str(write_report(folder)))
-    best, limit = hooks.best.state, hooks.time_limit
-    if not best.metrics:  # It was lost, and the resumed run had no validation left to replace it.
-        raise UserError(f"{folder} has no validated model. Resume it with more --epochs.")
-    return Outcome(
-        ready.config, run.epoch, best.epoch, best.metrics, limit is not None and limit.reached
+    if not group.rank:
+        warn_of_results(job.listener, config.tasks, best.metrics)
+    return Outcome(config, epochs, best.epoch, best.metrics, out_of_time, refitted)
+
+
+def _choose(
+    job: TrainingJob, ready: Ready, group: ProcessGroup, chosen: list[Hook]
+) -> tuple[Best, int, bool]:
+    """Train with validation. Give the best, the epochs run, and whether time ran out."""
+    config, folder = ready.config, job.folder
+    monitor = monitored(config, config.training.monitor)
+    own = JobHooks(config.training, config.run, config.tasks, folder, chosen, monitor)
+    rewrite = _OnStart(
+        lambda: run_folder.write_config(folder, config_text(config, job.inputs.reasons))
     )
+    stage, hooks = Stage(ready, group, refit=False, warm=ready.starts_warm), [rewrite, *own.all]
+    if isinstance(stage.outer, ShardedModel) and not group.rank:
+        job.listener.on_planned(stage.outer.plan)
+    if isinstance(stage.model, Blend):
+        hooks += [GrowTrees(stage.model, ready), FitMix(stage.model, ready)]
+    run = stage.fit(hooks, job.resume)
+    if not own.best.state.metrics:
+        if math.isnan(run.metrics.get(monitor[0], 0)):
+            raise UserError(
+                f"training.monitor: {monitor[0]!r} is undefined on the validation rows, so no "
+                "model was kept. Monitor another metric, or give other validation rows."
+            )
+        # It was lost, and the resumed run had no validation left to replace it.
+        raise UserError(f"{folder} has no validated model. Resume it with more --epochs.")
+    [out_of_time] = group.maximum(own.time_limit is not None and own.time_limit.reached)
+    return own.best.state, run.epoch, bool(out_of_time)
 
 
 def _import_code(job: TrainingJob, announced: bool) -> list[Hook]:
@@ -100,44 +131,6 @@ def _check(ready: Ready, group: ProcessGroup) -> None:
     require_memory(config, ready.shape, group)
 
 
-def _fit(
-    ready: Ready, group: ProcessGroup, hooks: list[Hook], resume: bool, listener: Listener
-) -> Run:
-    config, settings = ready.config, ready.config.training
-    outer, model = _initial_model(ready, group, listener)
-    objective = Objective(config.tasks, ready.shape.scales, ready.mean_weight, group.device)
-    trainer = Trainer(
-        outer,
-        lambda model, batch: StepResult(*measure(objective, model, batch)),
-        build_optimizers(settings, model),
-        hooks=hooks,
-        metrics=build_metrics(config),
-        train_metrics=build_train_metrics(config),
-        schedule=build_schedules(config.schedule),
-        accumulate=settings.accumulate,
-        clip_norm=settings.clip_norm or None,
-        autocast=torch.bfloat16 if settings.precision == "bfloat16" else None,
-        validate_every=settings.validate_every or None,
-        device=None if group.device.type == "cpu" else group.device,
-    )
-    try:
-        return trainer.fit(
-            Loader(
-                ready.train,
-                ready.shape,
-                settings.batch_size,
-                settings.seed,
-                group.share,
-            ),
-            Loader(ready.valid, ready.shape, SCORING_BATCH, None, group.share),
-            epochs=settings.epochs,
-            resume=resume,
-            validate_first=bool(settings.init_from),
-        )
-    except FloatingPointError:
-        raise UserError(DIVERGED) from None
-
-
 class _OnStart(Hook):
     """Runs an action that must wait until the checkpoint has been accepted."""
 
@@ -148,29 +141,3 @@ class _OnStart(Hook):
 
     def on_start(self, run: Run) -> None:
         self._action()
-
-
-def _initial_model(
-    ready: Ready, group: ProcessGroup, listener: Listener
-) -> tuple[nn.Module, nn.Module]:
-    """Give what the trainer takes, and the model in it."""
-    config = ready.config
-
-    def build() -> nn.Module:
-        torch.manual_seed(config.training.seed)
-        return build_model(config.model, config.columns, ready.shape)
-
-    outer: nn.Module
-    if group.size == 1:
-        outer = model = build().to(group.device)
-    else:
-        outer = ranks.sharded(build, config, ready.shape, ready.train, group)
-        model = outer.module
-        if group.rank:
-            # The ranks must drop out different units.
-            torch.manual_seed(config.training.seed + group.rank)
-        else:
-            listener.on_planned(outer.plan)
-    if ready.starts_warm:
-        group.together(lambda: EarlierRun(config).initialise(model))
-    return outer, model

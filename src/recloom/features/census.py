@@ -1,0 +1,81 @@
+"""Counting a table's ids in the training and the held-out rows, to decide which get a row."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from recloom._native.compiler import loop
+from recloom.data.buffers import Integers
+from recloom.features.settings import EncodingSettings
+from recloom.features.vocabulary import Counts, Vocabulary, grown
+
+_LEAST_HELD_OUT = 200  # Fewer ids cannot show that a column's ids never recur.
+
+
+@loop
+def _tally(numbers: Integers, training: NDArray[np.bool_], tallies: Integers, met: int) -> int:
+    """Each id has its count in training, its count elsewhere, and its turn among training's ids.
+
+    `met` is how many ids training has had so far, and the new number is returned.
+    """
+    for index in range(len(numbers)):
+        number = np.uint64(numbers[index])
+        if training[index] and not tallies[number, 0]:
+            tallies[number, 2], met = met, met + 1
+        tallies[number, np.uint64(not training[index])] += 1
+    return met
+
+
+class Census:
+    """Numbers every id that it meets. `admit` then turns those numbers into a table's rows.
+
+    Args:
+        known: An earlier model's vocabulary. Its ids keep their rows, and its counts go on.
+    """
+
+    def __init__(self, known: Vocabulary | None = None) -> None:
+        self._known, self._ids = known, Vocabulary()
+        self._tallies = np.zeros((1, 3), np.int64)
+        self.trained = 0  # This is how many different ids the training rows have.
+        self.rows_by_number = np.zeros(1, np.int32)
+        if known is not None:
+            numbers = self.count(known.rare.ids, np.ones(len(known.rare.ids), np.bool_))
+            self._tallies[numbers, 0] = known.rare.counts
+
+    def count(self, ids: pa.Array, training: NDArray[np.bool_]) -> Integers:
+        """Give the ids' numbers."""
+        numbers, training = self._ids.add(ids), np.require(training, np.bool_, ["C", "W"])
+        self._tallies = grown(self._tallies, self._ids.rows)
+        self.trained = _tally(numbers, training, self._tallies, self.trained)
+        return numbers
+
+    def familiar_share(self, min_count: int) -> float:
+        """Give the share of the training rows' ids that are frequent enough for a row."""
+        counts = self._tallies[:, 0]
+        return float(counts[counts >= min_count].sum() / max(counts.sum(), 1))
+
+    def admit(self, settings: EncodingSettings, refit: bool = False) -> Vocabulary:
+        """The known ids come first, and then the commonest, so that hot rows lie together.
+
+        With `refit`, the ids that are frequent only with the held-out rows' help come last.
+        """
+        ids, known = self._ids.ids, self._known or Vocabulary()
+        trained, held, turns = self._tallies[1 : self._ids.rows].T
+        rows, counts = known.look_up(ids), trained + held if refit else trained
+        is_early = trained >= settings.min_count
+        recurring, needed = held[is_early | (rows > 0)].sum(), settings.min_recurrence * held.sum()
+        recurs = held.sum() < _LEAST_HELD_OUT or recurring >= needed
+        new = np.flatnonzero((counts >= settings.min_count) & (rows == 0) & recurs)
+        new = new[
+            np.lexsort((turns[new], -np.where(is_early, trained, counts)[new], ~is_early[new]))
+        ]
+        new = new[: max(settings.max_vocabulary - len(known), 0)]
+        rows[new] = np.arange(len(new)) + known.rows
+        self.rows_by_number = np.append(0, rows).astype(np.int32)
+        late = int(np.count_nonzero(~is_early[new]))
+        admitted = Vocabulary(pa.concat_arrays([known.ids, ids.take(new)]), late)
+        rare = np.flatnonzero((rows == 0) & (counts > 0) & recurs)
+        # The sort is stable, so among equals it is the oldest that are forgotten.
+        rare = np.sort(rare[np.argsort(counts[rare], kind="stable")[-settings.max_vocabulary :]])
+        admitted.rare = Counts(ids.take(rare), counts[rare])
+        return admitted

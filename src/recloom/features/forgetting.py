@@ -1,0 +1,94 @@
+"""Reading some of the training rows' ids as unknown, so that the unknown row learns its job.
+
+A rare id is forgotten more often, which keeps the model from leaning on it. Beyond that, each
+column forgets enough to have as many unknown ids in training as it has in validation.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recloom._native.compiler import loop
+from recloom.features.encoder import Shape
+from recloom.features.rows import Integers, Rows
+
+_COUNTED_ROWS = 250_000
+_CHANCES = 1 << 16
+_NO_LIMIT = 2**31
+
+
+@loop
+def _count(ids: Integers, columns: Integers, starts: Integers, counts: NDArray[np.float32]) -> None:
+    for row in range(len(ids)):
+        for place in range(len(columns)):
+            counts[np.uint64(starts[place] + ids[row, np.uint64(columns[place])])] += 1
+
+
+@loop
+def _forget(
+    ids: Integers, rows: Integers, key: int, columns: Integers, starts: Integers, kept: NDArray[Any]
+) -> None:
+    """A draw depends on the row's number, and not on its batch or its rank."""
+    for row in range(len(ids)):
+        state = (rows[row] + key) * 0x2545F4914F6CDD1D
+        state ^= state >> 32
+        for place in range(len(columns)):
+            state = state * 0x5851F42D4C957F2D + 0x14057B7EF767814F
+            column = np.uint64(columns[place])
+            chance = kept[np.uint64(starts[place] + ids[row, column])]
+            ids[row, column] *= (state >> 48) & 0xFFFF < chance
+
+
+def without_late_ids(shape: Shape, rows: Rows) -> Rows:
+    """Until a refit, the ids that only it will learn count as unknown."""
+    if all(early == shape.table_rows[table] for table, early in shape.early_rows.items()):
+        return rows
+    limits = [shape.early_rows.get(table, _NO_LIMIT) for table in shape.features.values()]
+    singles = rows.ids.shape[1]
+    lists = zip(rows.lists, limits[singles:], strict=True)
+    return replace(
+        rows,
+        ids=rows.ids * (rows.ids < np.array(limits[:singles])),
+        lists=[(ids * (ids < np.int64(limit)), offsets) for (ids, offsets), limit in lists],
+    )
+
+
+class Forgetting:
+    """It leaves lists alone, since they lean on no one id.
+
+    Args:
+        strength: An id with so many rows is forgotten half of the time.
+        refit: Whether the rows to be trained on include the validation rows.
+    """
+
+    def __init__(
+        self, shape: Shape, train: Rows, valid: Rows, strength: float, seed: int, refit: bool
+    ) -> None:
+        tables = list(shape.features.values())[: train.ids.shape[1]]
+        self._seed = seed
+        self._columns = np.flatnonzero([table in shape.early_rows for table in tables])
+        owned = [tables[column] for column in self._columns]
+        self._starts = np.cumsum([0, *(shape.table_rows[table] for table in owned)])
+        trained, held = self._counts(train), self._counts(valid)
+        counts = trained + held if refit else trained
+        chances = counts / (counts + strength + 1e-9)
+        for table, start, end in zip(owned, self._starts, self._starts[1:], strict=False):
+            known = slice(start + 1, start + shape.early_rows[table])
+            familiar = [
+                x[known].sum(dtype=float) / len(y) for x, y in ((trained, train), (held, valid))
+            ]
+            chances[start:end] *= min(1, familiar[1] / max(familiar[0], 1e-9))
+        self._kept = (chances * _CHANCES).clip(max=_CHANCES - 1).astype(np.uint16)
+
+    def _counts(self, rows: Rows) -> NDArray[np.float32]:
+        counts = np.zeros(self._starts[-1], np.float32)
+        for window in rows.windows(_COUNTED_ROWS):
+            _count(rows.ids[window], self._columns, self._starts, counts)
+        return counts
+
+    def apply(self, rows: Rows, numbers: Integers, epoch: int) -> None:
+        """Change rows that have been taken from the others, and that had these numbers there."""
+        key = (self._seed * 0x9E3779B97F4A7C15 + (epoch << 40)) % 2**62
+        _forget(rows.ids, numbers, key, self._columns, self._starts, self._kept)

@@ -1,0 +1,130 @@
+"""The parts of training a `Blend` that gradient steps do not do: its trees, and its mix."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from recloom.features.forgetting import Forgetting, without_late_ids
+from recloom.features.rows import Chain, Rows
+from recloom.features.sampling import shuffled
+from recloom.job.batches import SCORING_BATCH, Loader
+from recloom.job.training.preparing import Ready
+from recloom.models.blend import Blend
+from recloom.models.mixing import fit_mix
+from recloom.models.trees.boosting import Examples, fit_forest
+from recloom.models.trees.forest import Forest
+from recloom.tasks.objective import Objective, RowsLoss
+from recloom.train import Hook, Run
+
+_JUDGING_ROWS = 30_000  # A few weights, or a count of rounds, need no more.
+
+
+def _judging_rows(ready: Ready) -> Rows:
+    count = len(ready.valid)
+    chosen = np.sort(shuffled(np.arange(min(count, _JUDGING_ROWS)), count, (0,)))
+    rows = without_late_ids(ready.shape, ready.valid.take(chosen))
+    ready.valid.release()
+    return rows
+
+
+def _loss_of(ready: Ready, rows: Rows) -> RowsLoss:
+    objective = Objective(ready.config.tasks, ready.shape.scales, ready.mean_weight)
+    weights = torch.from_numpy(rows.weights[:, 0]) if rows.weights.shape[1] else None
+    return objective.of_rows(torch.from_numpy(rows.labels), weights)
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[int]:
+    """PyTorch rounds differently where it divides work, and a tree can turn on the last bit."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield threads
+    finally:
+        torch.set_num_threads(threads)
+
+
+class GrowTrees(Hook):
+    """Fits the trees before a new model's first step. A checkpoint or an earlier run has its own.
+
+    Args:
+        rounds: For a refit, how many validation has given each task.
+    """
+
+    order = -30  # The other hooks' clocks start after it.
+
+    def __init__(self, model: Blend, ready: Ready, rounds: torch.Tensor | None = None) -> None:
+        self._model, self._ready, self._rounds = model, ready, rounds
+
+    def on_start(self, run: Run) -> None:
+        ready, group = self._ready, run.process_group
+        is_new = not (run.resumed or ready.config.training.init_from)
+        if not (is_new and self._model.rounds and ready.train.ids.shape[1]):
+            return
+        forest = Forest(ready.shape.numbers, len(ready.shape.scales))
+        group.on_first(lambda: self._fit(forest))
+        state = forest.state_dict()
+        shared = group.gather_arrays([[tensor.numpy()] for tensor in state.values()])
+        fitted = zip(state, shared, strict=True)
+        self._model.forest.load_state_dict({k: torch.from_numpy(x[0]) for k, x in fitted})
+
+    def _fit(self, forest: Forest) -> None:
+        ready, settings = self._ready, self._ready.config.training
+        source = ready.train if self._rounds is None else Chain(ready.train, ready.valid)
+        rows = source.take(numbers := np.arange(len(source)))
+        if self._rounds is None:
+            rows, valid = without_late_ids(ready.shape, rows), self._examples(_judging_rows(ready))
+            rounds = np.full(len(ready.shape.scales), self._model.rounds)
+        elif not (rounds := self._rounds.numpy().copy()).any():
+            return
+        else:
+            valid = None
+        if settings.id_dropout:
+            # The statistics shrink rare ids by themselves, so only validation's share is matched.
+            refit = self._rounds is not None
+            Forgetting(ready.shape, ready.train, ready.valid, 0, settings.seed, refit).apply(
+                rows, numbers, 0
+            )
+        with _one_thread() as threads:
+            fit_forest(forest, self._examples(rows), valid, rounds, settings.seed, threads)
+
+    def _examples(self, rows: Rows) -> Examples:
+        loss = _loss_of(self._ready, rows)
+        return Examples(rows.dense, rows.ids.astype(np.int64), loss.derivatives, loss.by_label)
+
+
+class FitMix(Hook):
+    """Fits the mix as each validation begins, so that it judges, and saves, a whole model."""
+
+    order = 25  # `WeightAverage` has put its weights in by then.
+
+    def __init__(self, model: Blend, ready: Ready) -> None:
+        self._model, self._shape, self._rows = model, ready.shape, _judging_rows(ready)
+        self._loss = _loss_of(ready, self._rows)
+        labels = self._rows.labels.T.astype(np.float64)
+        judges = zip(ready.config.tasks, labels, strict=True)
+        self._is_judged = torch.tensor([task.can_judge(y[~np.isnan(y)]) for task, y in judges])
+
+    def on_phase_start(self, run: Run) -> None:
+        if run.phase != "valid" or not run.step:  # Starting weights are judged as they are.
+            return
+        members, mix = self._members(run), self._model.mix
+        if not np.isfinite(members).all():
+            return  # The validation will say that training has diverged.
+        with _one_thread():
+            fitted = torch.from_numpy(fit_mix(members, self._loss.derivatives, self._loss.by_label))
+        fitted[:-1, ~self._is_judged], fitted[-1, ~self._is_judged] = 1 / len(members), 0
+        mix[: len(members)], mix[-1] = fitted[:-1], fitted[-1]
+
+    @torch.no_grad()
+    def _members(self, run: Run) -> np.ndarray[Any, Any]:
+        group, device = run.process_group, self._model.mix.device
+        parts = [
+            self._model(batch.dense.to(device), batch.sparse.to(device), apart=True).cpu().numpy()
+            for batch in Loader(self._rows, self._shape, SCORING_BATCH, None, group.share)
+        ]
+        shares = group.gather_arrays([[part] for part in parts])
+        return np.concatenate([share for batch in shares for share in batch], 1)

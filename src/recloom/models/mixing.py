@@ -1,0 +1,55 @@
+"""Choosing how much each member of a blend counts, and calibrating the result, on held-out rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# Few rows move the weights little from equal shares. Each has a prior of this precision.
+_PRECISION, _SHIFT_PRECISION = 30.0, 1.0
+_STEPS, _HALVINGS = 6, 8
+
+
+def fit_mix(
+    members: Array, derivatives: Callable[[Array], Array], losses: Callable[[Array], Array]
+) -> Array:
+    """Give `[members + 1, tasks]`: the weights of `[members, rows, tasks]`, and then a shift.
+
+    The functions are as in `trees.boosting.Examples`.
+    """
+    count = len(members)
+    # Each member is centered, so that changing the weights does not also shift the mean.
+    curvatures = derivatives(members.mean(0))[..., 1].astype(np.float64)
+    total = curvatures.sum(0) + 1e-9
+    centers = (members * curvatures).sum(1) / total
+    inputs = np.concatenate([members - centers[:, None], np.ones_like(members[:1])])
+    prior = np.concatenate([np.full_like(centers, 1 / count), centers.mean(0, keepdims=True)])
+    precision = np.append(np.full(count, _PRECISION), _SHIFT_PRECISION)
+
+    def outputs(mix: Array) -> Array:
+        sums: Array = np.einsum("mrt,mt->rt", inputs, mix).astype(np.float32)
+        return sums
+
+    def cost(mix: Array) -> Array:
+        costs: Array = losses(outputs(mix)) + precision @ (mix - prior) ** 2 / 2
+        return costs
+
+    mix, best = prior.copy(), cost(prior)
+    for _ in range(_STEPS):
+        gradients, curvatures = np.moveaxis(derivatives(outputs(mix)), 2, 0)
+        slope = np.einsum("mrt,rt->tm", inputs, gradients) + (mix - prior).T * precision
+        bend = np.einsum("mrt,nrt->tmn", inputs * curvatures, inputs) + np.diag(precision)
+        step = np.linalg.solve(bend, slope[..., None])[..., 0].T
+        for _ in range(_HALVINGS):
+            if not (worse := ~((costs := cost(mix - step)) <= best + 1e-5 * np.abs(best))).any():
+                break
+            step[:, worse] /= 2
+        mix[:, ~worse], best[~worse] = (mix - step)[:, ~worse], costs[~worse]
+    # The training rows know the base rate better, unless validation's differs beyond chance.
+    shift = mix[-1] - prior[-1]
+    mix[-1] -= shift * np.minimum(1, 1 / (shift**2 * total + 1e-12))
+    mix[-1] -= (mix[:-1] * centers).sum(0)
+    return mix

@@ -1,0 +1,73 @@
+"""What the settings that are left at "auto" become, given the size of the training rows."""
+
+from typing import Any, NamedTuple
+
+Recipe = dict[str, Any]  # Its keys are as `--set` takes them.
+
+_STEPS_PER_EPOCH = 100  # The batch size aims for this.
+_FEW_ROWS = 30_000  # With fewer, embeddings overfit within an epoch.
+_IDS_IN_ALL_EPOCHS, _MOST_EPOCHS = 60_000_000, 30
+_SMALL = 12_000_000  # With more ids than this in an epoch, speed counts for more than width.
+
+
+class Size(NamedTuple):
+    rows: int
+    features: int
+
+    @property
+    def is_small(self) -> bool:
+        return self.rows * self.features <= _SMALL
+
+    @property
+    def epochs(self) -> int:
+        """One pass over a large log teaches nearly all that more would."""
+        return _within(_IDS_IN_ALL_EPOCHS // (self.rows * self.features), 1, _MOST_EPOCHS)
+
+    def batch_size(self, most: int) -> int:
+        return _within(2 ** (self.rows // _STEPS_PER_EPOCH).bit_length(), 32, most)
+
+
+def _within(value: int, low: int, high: int) -> int:
+    return max(low, min(value, high))
+
+
+def plain(size: Size) -> Recipe:
+    """The other recipes start from this one, which suits any deep model."""
+    return {
+        "model.dim": 16,
+        "model.hidden": [128, 64],
+        "model.dropout": 0.3,
+        "model.init_scale": 0.01,
+        "model.rounds": 0,
+        "training.epochs": _MOST_EPOCHS,
+        "training.batch_size": size.batch_size(4096),
+        "training.lr": 0.003,
+        "training.sparse_lr": 0.05 if size.rows < _FEW_ROWS else 0.1,
+        "training.sparse_damping": 0.0,
+        "training.id_dropout": 0.0,
+    }
+
+
+def linear(size: Size) -> Recipe:
+    return plain(size) | {
+        "training.epochs": size.epochs,
+        "training.sparse_lr": 0.1,
+        "training.sparse_damping": 1.5,
+    }
+
+
+def blend(size: Size) -> Recipe:
+    small = size.is_small
+    return plain(size) | {
+        "model.dim": (32 if size.features <= 4 else 16) if small else 8,
+        "model.hidden": [64] if small else [32],
+        "model.dropout": 0.3 if size.epochs > 1 else 0.0,
+        "model.init_scale": 0.03,
+        "model.rounds": 400 if small else 0,
+        "training.epochs": size.epochs,
+        "training.batch_size": size.batch_size(1024),
+        "training.lr": 0.003 if small else 0.01,
+        "training.sparse_lr": 0.07 if small else 0.12,
+        "training.sparse_damping": 0.5 if small else 1.0,
+        "training.id_dropout": 4.0 if size.epochs > 1 else 0.5,
+    }

@@ -1,0 +1,1 @@
+"""Boosted trees, which the default model blends with its network when there are few rows."""

@@ -1,0 +1,137 @@
+"""Fitted trees, as a module that scores rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from recloom._torch.plain import is_plain
+from recloom.models.trees.statistics import Statistic, keys_of
+
+
+class Forest(nn.Module):
+    """Trees over a row's numbers, its ids, and their statistics. It starts with none.
+
+    Its buffers take their sizes from what is loaded into them.
+    """
+
+    constant_buffers = True  # Ranks need not keep them in step.
+
+    inputs: torch.Tensor  # These number the features that it reads, which are the first.
+    rounds: torch.Tensor  # This is how many each task was given.
+    pairs: torch.Tensor  # These are each statistic's two features,
+    bounds: torch.Tensor  # and where its keys begin and end.
+    keys: torch.Tensor
+    statistics: torch.Tensor
+    columns: torch.Tensor  # [trees, nodes]
+    thresholds: torch.Tensor
+    leaves: torch.Tensor
+    tasks: torch.Tensor
+
+    def __init__(self, numbers: int, tasks: int) -> None:
+        super().__init__()
+        self._numbers, self._tasks = numbers, tasks
+        for name in ("inputs", "rounds", "pairs", "bounds", "keys", "columns", "tasks"):
+            self.register_buffer(name, torch.empty(0, dtype=torch.int64))
+        for name in ("statistics", "thresholds", "leaves"):
+            self.register_buffer(name, torch.empty(0))
+
+    def __len__(self) -> int:
+        return self.tasks.shape[0]
+
+    @property
+    def features(self) -> int:
+        return self.inputs.shape[0]
+
+    def set_statistics(self, statistics: Sequence[Statistic]) -> None:
+        if statistics:
+            ends = np.cumsum([len(each.keys) for each in statistics])
+            self.pairs = torch.tensor([each.features for each in statistics])
+            self.bounds = torch.from_numpy(np.stack([np.append(0, ends[:-1]), ends], 1))
+            self.keys = torch.from_numpy(np.concatenate([each.keys for each in statistics]))
+            self.statistics = torch.from_numpy(np.concatenate([x.values for x in statistics]))
+
+    def values(self, dense: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """Give the columns that the trees split. `ids` is `[rows, features]` of int64."""
+        parts = [dense, ids.float()]
+        if self.pairs.shape[0]:
+            keys = keys_of(ids, self.pairs[:, 0], self.pairs[:, 1])
+            places = self._search(keys)
+            found = (self.keys[places] == keys)[..., None]
+            parts.append((self.statistics[places] * found).flatten(1))
+        return torch.cat(parts, 1)
+
+    def _search(self, keys: torch.Tensor) -> torch.Tensor:
+        """Find the last of each statistic's keys that is not above the row's, or else its first."""
+        begins, ends = self.bounds.unbind(1)
+        if is_plain(self.leaves):
+            from recloom.models.trees.kernels import search
+
+            places = torch.empty_like(keys := keys.contiguous())
+            search(self.keys.numpy(), self.bounds.numpy(), keys.numpy(), places.numpy())
+            return places
+        places = begins + torch.zeros_like(keys)
+        for bit in reversed(range(self.keys.shape[0].bit_length())):
+            ahead = torch.minimum(places + (1 << bit), ends - 1)
+            places = torch.where(self.keys[ahead] <= keys, ahead, places)
+        return places
+
+    def forward(self, dense: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        values = self.values(dense.float(), ids)
+        if not is_plain(values):
+            return self.reference(values)
+        from recloom.models.trees.kernels import add_trees
+
+        sums = torch.zeros(len(values), self._tasks)
+        trees = self.columns, self.thresholds, self.leaves, self.tasks
+        add_trees(*(tensor.detach().numpy() for tensor in (values, *trees, sums)))
+        return sums
+
+    def reference(self, values: torch.Tensor) -> torch.Tensor:
+        """Walk the trees in operators that every device and ONNX have."""
+        count, nodes = self.columns.shape
+        firsts = torch.arange(count, device=values.device)
+        at = torch.zeros(values.shape[0], count, dtype=torch.int64, device=values.device)
+        for _ in range(nodes.bit_length()):
+            node = at + firsts * nodes
+            right = values.gather(1, self.columns.flatten()[node]) > self.thresholds.flatten()[node]
+            at = 2 * at + 1 + right.long()
+        leaves = self.leaves.flatten()[at - nodes + firsts * (nodes + 1)]
+        return torch.stack(
+            [(leaves * (self.tasks == task)).sum(1) for task in range(self._tasks)], 1
+        )
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *more: Any) -> None:
+        for name, own in list(self.named_buffers()):
+            if (given := state.get(prefix + name)) is not None:
+                setattr(self, name, own.new_empty(given.shape))
+        super()._load_from_state_dict(state, prefix, *more)
+        if not self._is_sound():
+            raise ValueError("The trees do not fit each other or the model's inputs.")
+
+    def _is_sound(self) -> bool:
+        """The kernels check no index, so what comes from a file is checked here."""
+        count, statistics = len(self), len(self.pairs)
+        if not count:
+            return True
+        nodes = self.columns.shape[-1]
+        shapes = [(self.columns, nodes), (self.thresholds, nodes), (self.leaves, nodes + 1)]
+        width = self._numbers + self.features + statistics * (self._tasks + 1)
+        limits = [(self.columns, width), (self.tasks, self._tasks), (self.pairs, self.features)]
+        return (
+            not nodes & (nodes + 1)
+            and self.tasks.dim() == self.keys.dim() == 1
+            and all(tensor.shape == (count, size) for tensor, size in shapes)
+            and all(bool(((x >= 0) & (x < limit)).all()) for x, limit in limits)
+            and (not statistics or self._has_sound_statistics())
+        )
+
+    def _has_sound_statistics(self) -> bool:
+        return (
+            self.pairs.shape == self.bounds.shape == (len(self.pairs), 2)
+            and self.statistics.shape == (len(self.keys), self._tasks + 1)
+            and bool(((self.bounds >= 0) & (self.bounds <= len(self.keys))).all())
+            and bool((self.bounds.diff() > 0).all())
+        )

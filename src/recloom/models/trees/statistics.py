@@ -1,0 +1,105 @@
+"""What the training rows say about each id and each pair of ids, in a form that trees can split.
+
+An id's statistic is the Newton step from the baseline over the rows that have it, shrunk toward 0.
+A training row sees only the rows before it in a random order, so that its own label cannot leak
+(Prokhorenkova et al., 2018, "CatBoost").
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recloom._native.compiler import loop
+
+Array = NDArray[Any]
+
+KEY_BASE = 1 << 31  # A pair's key is its first id times this, plus its second.
+_FEW_IDS = 4  # Trees can tell so few apart without help.
+_PRIOR_ROWS = 8.0
+_PAIRED_FEATURES, _MOST_PAIRS, _PAIRING_ROWS = 16, 12, 60_000
+_LEAST_EVIDENCE = 3.0  # in standard errors
+
+
+class Statistic(NamedTuple):
+    """One feature, or a pair of them. A single feature is paired with itself."""
+
+    features: tuple[int, int]
+    keys: Array  # They are sorted.
+    places: Array  # These give each training row's key.
+    values: Array  # Each key has a step for each task, and then its count.
+
+
+def keys_of(ids: Any, first: Any, second: Any) -> Any:
+    """`ids` is `[rows, features]` of int64, from NumPy or PyTorch."""
+    return ids[:, first] * KEY_BASE + ids[:, second]
+
+
+@loop
+def _running_steps(
+    places: Array, order: Array, derivatives: Array, sums: Array, steps: Array
+) -> None:
+    """`sums` starts with each key's prior, and ends with its totals."""
+    for row in order:
+        for task in range(steps.shape[1]):
+            own = sums[places[row], task]
+            steps[row, task] = -own[0] / own[1]
+            own[0] += derivatives[row, task, 0]
+            own[1] += derivatives[row, task, 1]
+
+
+def _steps(places: Array, order: Array, derivatives: Array) -> tuple[Array, Array]:
+    """Give each row's step from the rows before it, and each key's from all rows."""
+    sums = np.zeros((places.max() + 1, *derivatives.shape[1:]))
+    sums[..., 1] = _PRIOR_ROWS * derivatives[:: len(order) // 1000 + 1, :, 1].mean(0) + 1e-12
+    steps = np.empty(derivatives.shape[:2], np.float32)
+    _running_steps(places, order, derivatives, sums, steps)
+    return steps, (-sums[..., 0] / sums[..., 1]).astype(np.float32)
+
+
+def _statistic(ids: Array, features: tuple[int, int], derivatives: Array) -> Statistic:
+    keys, places, counts = np.unique(keys_of(ids, *features), False, True, True)
+    _, steps = _steps(places, np.arange(len(ids)), derivatives)
+    return Statistic(features, keys, places, np.column_stack([steps, counts.astype(np.float32)]))
+
+
+def training_columns(statistic: Statistic, order: Array, derivatives: Array) -> Array:
+    """Give what stands for the statistic's `values` in each training row."""
+    steps, _ = _steps(statistic.places, order, derivatives)
+    return np.column_stack([steps, statistic.values[statistic.places, -1] - 1])
+
+
+def choose_statistics(ids: Array, derivatives: Array) -> list[Statistic]:
+    """`derivatives` is `[rows, tasks, 2]`: the loss's gradient and curvature at the baseline."""
+    singles = [_statistic(ids, (place, place), derivatives) for place in range(ids.shape[1])]
+    pairs = _telling_pairs(singles, derivatives)
+    many = [single for single in singles if len(single.keys) > _FEW_IDS]
+    return many + [_statistic(ids, pair, derivatives) for pair in pairs]
+
+
+def _telling_pairs(singles: list[Statistic], derivatives: Array) -> list[tuple[int, int]]:
+    """Find the pairs whose rows agree on what a sum of single effects has got wrong."""
+    errors = derivatives[..., 0].T.astype(np.float64)
+    for single, error in itertools.product(singles * 2, errors):
+        error -= (np.bincount(single.places, error) / (single.values[:, -1] + _PRIOR_ROWS))[
+            single.places
+        ]
+    some = slice(None, None, len(derivatives) // _PAIRING_ROWS + 1)
+    errors = errors[:, some]
+    widest = sorted(singles, key=lambda single: -len(single.keys))[:_PAIRED_FEATURES]
+    found = []
+    for first, second in itertools.combinations(widest, 2):
+        cells = first.places[some] * len(second.keys) + second.places[some]
+        if len(first.keys) * len(second.keys) > 4 * len(cells):
+            cells = np.unique(cells, return_inverse=True)[1]
+        counts = np.bincount(cells)
+        shares = 1 / (counts + _PRIOR_ROWS)
+        for error in errors:
+            # This sums the products of different rows' errors, which is 0 but for chance.
+            squares = np.bincount(cells, error**2)
+            agreement = (np.bincount(cells, error) ** 2 - squares) @ shares
+            chance = np.sqrt(2 * (squares**2 - np.bincount(cells, error**4)).clip(0) @ shares**2)
+            if agreement > _LEAST_EVIDENCE * chance:
+                found.append((-agreement / error.var(), (first.features[0], second.features[0])))
+    return list(dict.fromkeys(pair for _, pair in sorted(found)))[:_MOST_PAIRS]
