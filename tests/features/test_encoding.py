@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from recloom.data.formats import text as text_format
 from recloom.data.source import open_sources
+from recloom.features.census import Census
 from recloom.features.dataset import Dataset
 from recloom.features.hashing import Buckets
 from recloom.features.labels import TargetReader
-from recloom.features.quantiles import Quantiles, binned
+from recloom.features.quantiles import Quantiles
 from recloom.features.roles.catalog import Column
 from recloom.features.sampling import Reservoir, held_out, shuffled
 from recloom.features.vocabulary import Vocabulary
@@ -36,12 +37,12 @@ def text(values):
 
 @given(st.lists(words, max_size=4), words, st.integers(1, 3))
 def test_a_vocabulary_agrees_with_a_counter(batches, queries, min_count):
-    vocabulary = Vocabulary()
+    census = Census()
     for batch in batches:
-        vocabulary.count(text(batch), np.ones(len(batch), bool))
+        census.count(text(batch), np.ones(len(batch), bool))
     counts = Counter(word for batch in batches for word in batch)
     expected = [word for word, count in counts.most_common() if count >= min_count]
-    frequent = Vocabulary(vocabulary.frequent(min_count))
+    frequent = census.admit(EncodingSettings(min_count=min_count))
     assert frequent.ids.to_pylist() == expected
     numbers = [expected.index(word) + 1 if word in expected else 0 for word in queries]
     assert frequent.look_up(text(queries)).tolist() == numbers
@@ -69,10 +70,11 @@ def test_ranks_and_bins_agree_with_numpy(sample, others, bins):
     known = ~np.isnan(numbers)
     ranks = np.interp(numbers, quantiles.values, quantiles.ranks)
     np.testing.assert_allclose(
-        quantiles.scaled(numbers), np.where(known, 2 * ranks - 1, 0), atol=1e-9
+        quantiles.encode(numbers)[0], np.where(known, 2 * ranks - 1, 0), atol=1e-9
     )
-    expected = known * (1 + quantiles.edges.searchsorted(numbers))
-    np.testing.assert_equal(binned(quantiles.edges, numbers), expected)
+    found = quantiles.encode(numbers)[1:]
+    for edges, own in zip((quantiles.edges, quantiles.fine_edges), found, strict=True):
+        np.testing.assert_equal(own, known * (1 + edges.searchsorted(numbers)))
 
 
 @pytest.mark.parametrize(("rows", "bins"), [(500, (8, 1)), (5000, (10, 50)), (50_000, (32, 255))])
@@ -85,10 +87,10 @@ def test_quantiles_resist_outliers_and_ties():
     sample = np.concatenate([np.zeros(9000), np.arange(1, 1000), [1e300, np.inf, np.nan]])
     quantiles = Quantiles.fit(sample, bins=8)
     probes = np.array([-np.inf, 0, 10, 500, 990, np.inf])
-    assert np.all(np.diff(quantiles.scaled(probes)[1:]) > 0)
-    assert np.abs(quantiles.scaled(probes)).max() <= 1
-    assert len(set(binned(quantiles.edges, probes))) >= 4
-    assert quantiles.scaled(np.array([np.nan])) == binned(quantiles.edges, np.array([np.nan])) == 0
+    assert np.all(np.diff(quantiles.encode(probes)[0][1:]) > 0)
+    assert np.abs(quantiles.encode(probes)[0]).max() <= 1
+    assert len(set(quantiles.encode(probes)[1])) >= 4
+    assert quantiles.encode(np.array([np.nan]))[0] == quantiles.encode(np.array([np.nan]))[1] == 0
 
 
 @pytest.mark.parametrize("bins", [0, 2, 32])
@@ -96,8 +98,8 @@ def test_float32_rounding_does_not_change_a_numbers_bin(bins):
     values = np.array([0.1, 0.2, 0.3, 0.7])
     quantiles = Quantiles.fit(values, bins)
     assert (
-        binned(quantiles.edges, values).tolist()
-        == binned(quantiles.edges, values.astype("f4").astype(float)).tolist()
+        quantiles.encode(values)[1].tolist()
+        == quantiles.encode(values.astype("f4").astype(float))[1].tolist()
     )
 
 
@@ -124,7 +126,7 @@ def prepare(tmp_path, columns=COLUMNS, **options):
     settings = DataSettings(labels=["y"], min_count=1, **options)
     files = open_sources([tmp_path / "a.csv"], settings, ["y"])
     dataset = Dataset(files, [], columns, TargetReader([Label().task("y")]), settings, settings)
-    dataset.write(encoder := dataset.fit(), tmp_path / "cache")
+    encoder = dataset.prepare(tmp_path / "cache")
     return dataset.open(tmp_path / "cache", encoder)
 
 

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -16,7 +16,8 @@ from recloom.artifact import layout
 from recloom.artifact.manifest import RunManifest
 from recloom.artifact.run_folder import has_checkpoint, is_run
 from recloom.cli import output
-from recloom.cli.process import keep_freed_memory, load
+from recloom.cli.process import keep_freed_memory, load, loading
+from recloom.data.files import expand
 from recloom.errors import UserError
 from recloom.features.roles.catalog import ROLES
 from recloom.job.config.stages import Config
@@ -26,6 +27,8 @@ from recloom.job.training.job import TrainingJob
 
 if TYPE_CHECKING:
     from recloom.sharding import Plan
+
+_LONG_BYTES = 20_000_000
 
 
 class _Listener:
@@ -83,6 +86,11 @@ def run_training(config: Config, out: Path, resume: bool, trust_code: bool) -> N
         ["recloom", "train", "--resume", "--out", str(out), *["--trust-code"] * trust_code]
     )
     again = f"torchrun ... -m {again}" if job.place.by_torchrun else again
+    # With a large log, PyTorch loads while that is read. A small one shows its mistakes sooner.
+    files = expand(config.data.train) if job.place.meeting is None else []
+    is_long = sum(file.path.stat().st_size for file in files) > _LONG_BYTES
+    with loading("recloom.job.training.session") if is_long else nullcontext():
+        job.open_early()
     with job.started(), output.working("Encoding the data", shown=leads) as listener.stop_spinner:
         load("recloom.job.training.session")
         from recloom._distributed.group import TOLD
@@ -110,9 +118,7 @@ def run_training(config: Config, out: Path, resume: bool, trust_code: bool) -> N
     constant = RunManifest.read(out).facts.get("constant", {})
     output.show_metrics(outcome.config.tasks, outcome.metrics, constant)
     if outcome.refitted:
-        print(
-            "These are from held-out rows, before the refit. The saved model learnt those too."
-        )
+        print("These are from held-out rows, before the refit. The saved model learnt those too.")
     print(f"The model is in {out}, with a report in {out / layout.REPORT}.")
     print(f"Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
     if outcome.out_of_time:

@@ -23,6 +23,11 @@ class Size(NamedTuple):
         """One pass over a large log teaches nearly all that more would."""
         return _within(_IDS_IN_ALL_EPOCHS // (self.rows * self.features), 1, _MOST_EPOCHS)
 
+    @property
+    def schedule(self) -> str:
+        """A single pass has a known end, where the last batches' noise is worth damping."""
+        return "cooldown" if self.epochs == 1 else "constant"
+
     def batch_size(self, most: int) -> int:
         return _within(2 ** (self.rows // _STEPS_PER_EPOCH).bit_length(), 32, most)
 
@@ -45,6 +50,7 @@ def plain(size: Size) -> Recipe:
         "training.sparse_lr": 0.05 if size.rows < _FEW_ROWS else 0.1,
         "training.sparse_damping": 0.0,
         "training.id_dropout": 0.0,
+        "schedule.shape": "constant",
     }
 
 
@@ -52,7 +58,8 @@ def linear(size: Size) -> Recipe:
     return plain(size) | {
         "training.epochs": size.epochs,
         "training.sparse_lr": 0.1,
-        "training.sparse_damping": 1.5,
+        "training.sparse_damping": 1.0,
+        "schedule.shape": size.schedule,
     }
 
 
@@ -62,12 +69,13 @@ def blend(size: Size) -> Recipe:
         "model.dim": (32 if size.features <= 4 else 16) if small else 8,
         "model.hidden": [64] if small else [32],
         "model.dropout": 0.3 if size.epochs > 1 else 0.0,
-        "model.init_scale": 0.03,
+        "model.init_scale": 0.04,
         "model.rounds": 400 if small else 0,
         "training.epochs": size.epochs,
         "training.batch_size": size.batch_size(1024),
-        "training.lr": 0.003 if small else 0.01,
-        "training.sparse_lr": 0.07 if small else 0.12,
-        "training.sparse_damping": 0.5 if small else 1.0,
+        "training.lr": 0.003 if small else 0.007,
+        "training.sparse_lr": 0.07,
+        "training.sparse_damping": 0.5,
         "training.id_dropout": 4.0 if size.epochs > 1 else 0.5,
+        "schedule.shape": size.schedule,
     }

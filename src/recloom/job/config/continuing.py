@@ -57,8 +57,9 @@ def job_config(
     earlier = stored_config(Path(config.training.init_from))
     base = earlier.model_dump(exclude={"data": {"train", "valid"}, "run": True})
     base["columns"] = {n: c.model_dump() for n, c in earlier.columns.items() if c.kind.is_input}
-    for key in RunManifest.read(Path(config.training.init_from)).auto:
-        base["training"].pop(key, None)
+    for dotted in RunManifest.read(Path(config.training.init_from)).auto:
+        title, _, key = dotted.partition(".")
+        base.get(title, {}).pop(key, None)
     if config.data.valid:
         del base["data"]["split_by"]
     return read_config(path, assignments, flags, base)

@@ -144,14 +144,16 @@ class TrainingSettings(Section):
 
 
 class ScheduleSettings(Section):
-    shape: Literal["constant", "linear", "cosine", "polynomial", "steps"] = "constant"
-    """Of the learning rates: constant, linear, cosine, polynomial or steps."""
+    shape: Literal["constant", "linear", "cosine", "polynomial", "steps", "cooldown", "auto"] = (
+        "auto"
+    )
+    """Of the learning rates: constant, linear, cosine, polynomial, steps or cooldown."""
     of: Literal["both", "dense", "sparse"] = "both"
     """Which optimizers follow it: both, dense or sparse."""
     warmup: Share = 0.0
     """The share of all epochs over which the rates first rise from 0."""
     end: Decay = 0.0
-    """linear, cosine, polynomial: the last share of the rates."""
+    """linear, cosine, polynomial, cooldown: the last share of the rates."""
     power: Rate = 2.0
     """polynomial: its power."""
     milestones: list[Share] = Field(default=[0.5, 0.75])

@@ -38,6 +38,7 @@ _AS_IN_VERSION_1: dict[str, dict[str, Any]] = {
     | {"rounds": 0},
     "training": {"epochs": 30, "lr": 0.003, "sparse_damping": 0.0, "id_dropout": 0.0}
     | {"shuffle_rows": 0},
+    "schedule": {"shape": "constant"},
 }
 # These sections have fixed keys, unlike [labels] and [columns], and are written in this order.
 SECTIONS: dict[str, type[Section]] = {
@@ -142,7 +143,7 @@ class StoredConfig(KnownModel, JobSections):
     @property
     def choices(self) -> dict[str, Any]:
         """These settle a config as this one was."""
-        sections = self.model_dump(include={"model", "training"})
+        sections = self.model_dump(include={"model", "training", "schedule"})
         return {f"{title}.{key}": x for title, own in sections.items() for key, x in own.items()}
 
 

@@ -87,9 +87,7 @@ class _Report:
         best = f"is from epoch {epoch}, step {step:,}" if step else "has the starting weights"
         text += f"The best model {best}."
         if self._best.get("refitted"):
-            text += (
-                " These are its figures. The saved model was then refitted on all rows."
-            )
+            text += " These are its figures. The saved model was then refitted on all rows."
         yield _note(text)
         metrics, constant = self._best["metrics"], self._data.get("constant")
         for kind, tasks in self._kinds.items():

@@ -48,11 +48,13 @@ class TrainingJob:
         self.listener.on_inputs(inputs)
         return inputs
 
+    def open_early(self) -> None:
+        """If no rank is waiting, a mistake in the files can show before anything is started."""
+        if self.place.meeting is None:
+            _ = self.inputs
+
     @contextmanager
     def started(self) -> Iterator[None]:
         """The workers that this process leads, if any, run for the length of the block."""
-        if self.place.meeting is None:
-            # No rank is waiting, so a mistake can show before PyTorch loads.
-            _ = self.inputs
         with launch.with_workers(self.place) as self.place:
             yield

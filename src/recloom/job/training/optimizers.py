@@ -10,6 +10,8 @@ from recloom.job.config.sections import ScheduleSettings
 from recloom.job.config.stages import SettledTraining
 from recloom.train import schedules
 
+_COOLING = 0.1  # A cooldown holds the rates, and lets them fall over this last share of the run.
+
 
 class AdamW(torch.optim.AdamW):
     """PyTorch's, without the wrappers that import TorchDynamo, which takes as long as PyTorch."""
@@ -55,6 +57,9 @@ def build_schedules(settings: ScheduleSettings) -> list[schedules.Schedule | Non
         "cosine": schedules.cosine(end=settings.end),
         "polynomial": schedules.polynomial(settings.power, end=settings.end),
         "steps": schedules.steps({at: settings.factor**count for count, at in milestones}),
+        "cooldown": lambda progress: (
+            settings.end + (1 - settings.end) * min(1, (1 - progress) / _COOLING)
+        ),
     }
     schedule = schedules.warmup(settings.warmup, shapes[settings.shape])
     return [schedule if settings.of in (kind, "both") else None for kind in ("dense", "sparse")]

@@ -167,7 +167,12 @@ def _describe_run(folder: Path, inputs: Inputs, config: StoredConfig, data: Prep
         headerless=inputs.train[0].numbered,
         data=inputs.digests,
         lengths={part: [x.file.length or 0 for x in pins] for part, pins in inputs.pins.items()},
-        auto=[key for key, value in inputs.config.training if value == "auto"],
+        auto=[
+            f"{title}.{key}"
+            for title in ("training", "schedule")
+            for key, value in getattr(inputs.config, title)
+            if value == "auto"
+        ],
         facts=data_facts(config.model, data) | {"constant": constant_metrics(config, data)},
     )
     text = config_text(config, inputs.reasons)
