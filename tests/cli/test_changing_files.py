@@ -12,7 +12,8 @@ from recloom.data import cache
 from recloom.data.files import File
 from recloom.data.pinning import pin
 from recloom.features.dataset import Dataset
-from recloom.job.training import inputs, preparing, session
+from recloom.features.learning import Learner
+from recloom.job.training import inputs, preparing, stage
 
 QUICK = "--label=y", "--epochs=1", "--model=lr"
 
@@ -46,7 +47,7 @@ def rows_of(run):
     return facts["train_rows"] + facts["valid_rows"]
 
 
-MOMENTS = [(inputs, "sources_of"), (inputs, "infer"), (Dataset, "fit"), (Dataset, "write")]
+MOMENTS = [(inputs, "sources_of"), (inputs, "infer"), (Dataset, "prepare"), (Learner, "add")]
 
 
 @pytest.mark.parametrize("moment", MOMENTS, ids=lambda moment: moment[1])
@@ -69,7 +70,7 @@ def test_a_growing_log_trains_and_resumes_on_its_prefix(recloom, tmp_path, monke
         (tmp_path / name).write_bytes(content := pack(LOG))
     options = *QUICK, "--set=run.cache_gb=0", "--out"
     recloom("train", tmp_path / "still", *options, tmp_path / "a", "--epochs=2")
-    before(monkeypatch, Dataset, "write", lambda: append(tmp_path / "log", pack(lines(0, 500))))
+    before(monkeypatch, Dataset, "prepare", lambda: append(tmp_path / "log", pack(lines(0, 500))))
     recloom("train", tmp_path / "log", *options, run := tmp_path / "b")
     assert json.loads((run / "run.json").read_bytes())["lengths"]["train"] == [len(content)]
     append(tmp_path / "log", b"1,half a r")
@@ -105,7 +106,7 @@ def test_a_row_that_is_being_written_is_left_out(tmp_path):
     [
         (preparing, "encode"),
         (cache.ArrayWriter, "append"),
-        (session, "build_model"),
+        (stage, "build_model"),
         (preparing, "tell_of_data"),
     ],
     ids=lambda moment: moment[1],

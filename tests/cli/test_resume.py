@@ -171,7 +171,7 @@ def test_a_second_writer_is_refused_and_a_second_ctrl_c_stops_at_once(recloom, s
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--set model.dim=8 --seed 1", "model.dim was 16 and is now 8; training.seed was 0"),
+        ("--set model.dim=8 --seed 1", "model.dim was 32 and is now 8; training.seed was 0"),
         ("--set columns.price=ignored", "columns.price was 'number' and is now 'ignored'. Rest"),
         ("--label click", "data.labels was"),
         ("--batch-size 32", "training.batch_size was 64"),
@@ -254,7 +254,7 @@ def test_the_next_day_starts_from_the_model_and_learns_new_ids(recloom, files, r
     wider = recloom(
         "train", data, "--init-from", run, "--set=model.dim=4", "--out", tmp_path / "x", code=2
     )
-    assert "model.dim was 16 and is now 4" in wider.err
+    assert "model.dim was 32 and is now 4" in wider.err
     assert not (tmp_path / "x").exists()
 
 

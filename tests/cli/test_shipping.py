@@ -123,11 +123,11 @@ def test_a_failed_export_leaves_nothing(recloom, run, tmp_path, monkeypatch):
     command = ["export", run, "--out", tmp_path / "b"]
     assert "int8 or int4" in recloom(*command, "--quantize=int2", code=2).err
     with monkeypatch.context() as patch:
-        patch.setattr("recloom.models.DCNv2.forward", lambda _, x, ids: x * torch.ones(len(x), 2))
+        patch.setattr("recloom.models.Blend.forward", lambda _, x, ids: x * torch.ones(len(x), 2))
         assert "only one batch size" in recloom(*command, "--onnx", code=2).err
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert "pip install onnxscript" in recloom(*command, "--onnx", code=2).err
-    monkeypatch.setattr("recloom.models.DCNv2.eval", lambda model: model)  # dropout stays on
+    monkeypatch.setattr("recloom.models.Blend.eval", lambda model: model)  # dropout stays on
     assert "scores differently" in recloom(*command, code=2).err
     assert not list(tmp_path.iterdir())
 

@@ -63,7 +63,7 @@ def test_a_runs_encoder_and_the_end_of_its_config_are_checked(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "change", [("dim = 16", "dim = 2000000000"), ("[128, 64]", "[1000000000]")]
+    "change", [("dim = 32", "dim = 2000000000"), ("hidden = [64]", "hidden = [1000000000]")]
 )
 def test_settings_that_the_weights_do_not_bear_out_allocate_nothing(bundle, tmp_path, change):
     config = shutil.copytree(bundle, tmp_path / "b") / "config.toml"

@@ -25,7 +25,8 @@ def test_training_shows_its_guesses_and_its_results(trained, run):
     for line in ("request +ignored", "user_id +id", "price +number", "tags +list", "buy +label"):
         assert re.search(line, trained.err)
     assert re.search(
-        r"Label +AUC +Log loss +NE +Calibration\nclick( +\d\.\d{4}){4}\nbuy ", trained.out
+        r"Label +AUC +Log loss +NE +Calibration\nclick( +\d\.\d{4}){4}\n +a constant +0.5000.*\nbuy ",
+        trained.out,
     )
     best, last = map(int, re.search(r"epoch (\d+), the best of (\d+)", trained.out).groups())
     assert last == min(best + 2, 30)
@@ -138,7 +139,7 @@ def test_an_existing_run_is_never_touched(recloom, files, run):
 
 def test_an_interrupt_before_training_leaves_nothing(recloom, files, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "recloom.job.training.session.build_model", lambda *_: signal.raise_signal(15)
+        "recloom.job.training.stage.build_model", lambda *_: signal.raise_signal(15)
     )
     result = recloom("train", files / "train.csv", *QUICK, "--out", tmp_path / "run", code=143)
     assert "before the first checkpoint" in result.err

@@ -9,6 +9,7 @@ import pytest
 from recloom.job import Scorer
 from recloom.job.config.sections import ModelSettings
 from recloom.models.catalog import MODELS
+from recloom.models.recipes import Size
 from tests.contracts.jobs import ship
 
 every_model = pytest.mark.parametrize("name", MODELS)
@@ -20,7 +21,9 @@ def test_its_settings_reach_the_config_the_help_and_its_class(name, recloom):
     taken = inspect.signature(spec.load()).parameters
     for setting in spec.settings:
         assert setting.name in taken
-        assert getattr(ModelSettings(), setting.name) == setting.default, "Two models disagree."
+        default = "auto" if setting.auto else setting.default
+        assert getattr(ModelSettings(), setting.name) == default, "Two models disagree."
+        assert not setting.auto or f"model.{setting.name}" in spec.recipe(Size(1000, 3))
     assert name in recloom("train", "--help").out.replace("-\n", "-").replace(" ", "")
 
 

@@ -19,6 +19,7 @@ from recloom.features.labels import TargetReader
 from recloom.features.quantiles import Quantiles
 from recloom.features.roles.catalog import Column
 from recloom.features.sampling import Reservoir, held_out, shuffled
+from recloom.features.settings import EncodingSettings
 from recloom.features.vocabulary import Vocabulary
 from recloom.job.batches import Loader
 from recloom.job.config.sections import DataSettings
@@ -123,7 +124,7 @@ def prepare(tmp_path, columns=COLUMNS, **options):
     """Row i has its own user, the number i, and i % 3 copies of its own tag."""
     lines = [f"{i % 2},u{i},{i},{'|'.join([f't{i}'] * (i % 3))}\n" for i in range(200)]
     (tmp_path / "a.csv").write_text("y,user,x,tags\n" + "".join(lines) + ",nobody,5,none\n")
-    settings = DataSettings(labels=["y"], min_count=1, **options)
+    settings = DataSettings(labels=["y"], min_count=1, **{"refit": False} | options)
     files = open_sources([tmp_path / "a.csv"], settings, ["y"])
     dataset = Dataset(files, [], columns, TargetReader([Label().task("y")]), settings, settings)
     encoder = dataset.prepare(tmp_path / "cache")

@@ -113,7 +113,7 @@ def write(path: Path, header: Header, blocks: Iterable[bytes | memoryview]) -> N
         raise OSError(
             error.errno,
             f"Cannot write {path} ({size:,} bytes): {error.strerror}. What was saved earlier is "
-            "intact: free some space or mend the folder, and resume.",
+            "intact: free some space or mend the folder, and then resume or try again.",
         ) from None
 
 

@@ -90,7 +90,7 @@ class RunManifest(Manifest):
     Attributes:
         data: The SHA-256 of each "train" and "valid" file, by its path.
         lengths: How many bytes of each were read, in the same order.
-        auto: The settings of training and its schedule that were chosen from the data, and not asked for.
+        auto: The settings of training that were chosen from the data, and not asked for.
         facts: The counts of rows and the sizes of tables, for the report.
     """
 

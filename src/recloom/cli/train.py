@@ -92,4 +92,5 @@ def train(
         "run.record_workload": record_workload or None,
     }
     check_run_folder(out, resume)
-    run_training(job_config(out, resume, config, assignments or (), flags), out, resume, trust_code)
+    asked = job_config(out, resume, config, assignments or (), flags)
+    run_training(asked, out, resume, trust_code, config)

@@ -75,10 +75,12 @@ def _show_columns(inputs: Inputs) -> None:
     output.note(f"To change a role: --set columns.NAME={first} (or {', '.join(others)})\n")
 
 
-def run_training(config: Config, out: Path, resume: bool, trust_code: bool) -> None:
+def run_training(
+    config: Config, out: Path, resume: bool, trust_code: bool, config_file: Path | None
+) -> None:
     keep_freed_memory()
     listener = _Listener(begun := is_run(out))
-    job = TrainingJob(config, out, resume, listener, trust_code)
+    job = TrainingJob(config, out, resume, listener, trust_code, config_file)
     leads = not job.place.rank
     if resume and not begun and leads:
         output.note(f"{out} has no run to resume, so this starts one.")

@@ -68,6 +68,13 @@ def pin(file: File, earlier: tuple[int, str] | None = None) -> Pin:
     return Pin(replace(file, length=length), digest(path, length), status.st_size, stamp)
 
 
+def whole_rows(file: File) -> File:
+    """Leave out a last row that is still being written, for a reader that makes one pass."""
+    status = file.path.stat()
+    # A file that was closed a moment ago is not worth a second's wait.
+    return replace(file, length=_whole_rows(file.path, status, _REST_SECONDS / 5))
+
+
 @contextlib.contextmanager
 def holding(pins: Sequence[Pin]) -> Iterator[None]:
     """Check the files after the block. If one has changed, that is also why the block failed."""
@@ -86,12 +93,12 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _whole_rows(path: Path, status: os.stat_result) -> int:
+def _whole_rows(path: Path, status: os.stat_result, rest: float = _REST_SECONDS) -> int:
     """Give the file's size, less a last row that is still being written."""
     size, rested = status.st_size, time.time() - status.st_mtime
     if not _ends_in_mid_line(path, size):
         return size
-    deadline = time.monotonic() + min(_REST_SECONDS - rested, _REST_SECONDS)
+    deadline = time.monotonic() + min(rest - rested, rest)
     while path.stat().st_size == size:
         if time.monotonic() >= deadline:
             return size

@@ -54,7 +54,8 @@ class Blend(nn.Module):
         paired = sorted(sorted(range(len(rows)), key=lambda place: -rows[place])[:_MOST_PAIRED])
         count = len(paired)
         self.register_buffer("paired", torch.tensor(paired), persistent=False)
-        self.register_buffer("off_diagonal", 1 - torch.eye(count), persistent=False)
+        others = [[float(row != column) for column in range(count)] for row in range(count)]
+        self.register_buffer("off_diagonal", torch.tensor(others), persistent=False)
         # The more features share an error, the smaller the part that each should take of it.
         self._linear_scale = min(1.0, 3 / self._features**0.5)
         self.pairs = nn.Parameter(torch.full((tasks, count, count), min(1, 2 / count**0.5) / 4))
@@ -62,7 +63,7 @@ class Blend(nn.Module):
         self.bias = nn.Parameter(torch.zeros(tasks))
         self.deep = tower([self._features * dim + dense_features, *hidden], tasks, dropout)
         self.forest = Forest(dense_features, tasks)
-        self.register_buffer("mix", torch.tensor([[0.5], [0.5], [0], [0]]).repeat(1, tasks))
+        self.register_buffer("mix", torch.tensor([[x] * tasks for x in (0.5, 0.5, 0, 0)]))
 
     def forward(
         self, dense: torch.Tensor, sparse: SparseBatch, *, apart: bool = False

@@ -55,7 +55,7 @@ class Operators:
     def stop(self) -> None:
         from recloom._torch import private
 
-        if not private.is_profiling():
+        if not private.is_profiling() and threading.get_ident() == self._thread:
             message = "torch.profiler was used inside a capture, which has lost its operators."
             warnings.warn(message, stacklevel=1)
         self._profile.stop_trace()

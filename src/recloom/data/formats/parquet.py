@@ -18,6 +18,7 @@ from recloom.errors import UserError
 CHUNK_ROWS, CHUNK_CELLS = 1 << 16, 1 << 20
 # A file can be thousands of times smaller than its rows, so these two count what is unpacked.
 CHUNK_BYTES, _VALUE_BYTES = 64 << 20, 16
+_PROBED_ROWS = 64
 # Shorter lists can be read, and are then refused or skipped row by row.
 _HOPELESS_LIST = 10 * limits.LIST_IDS
 
@@ -70,6 +71,9 @@ class Parquet(Format):
                 repeated = column.physical_type == "BYTE_ARRAY" and column.has_dictionary_page
                 if repeated and stored * column.num_values > CHUNK_BYTES / len(leaves):
                     total += values * self._longest_entry(metadata, number, leaf)
+                elif "DELTA_BYTE_ARRAY" in column.encodings:
+                    # A cell may repeat all of the one before it, so only a look can tell.
+                    total += self._first_row_bytes(metadata, number, leaf)
             largest = max(largest, total)
         return largest
 
@@ -83,6 +87,11 @@ class Parquet(Format):
                 return 0
             values = values.values
         return int(pc.max(pc.binary_length(values.dictionary)).as_py() or 0)
+
+    def _first_row_bytes(self, metadata: pq.FileMetaData, group: int, leaf: int) -> float:
+        with self._opened(metadata=metadata) as file:
+            batch = next(file.reader.iter_batches(_PROBED_ROWS, [group], [leaf], use_threads=False))
+        return float(batch.nbytes / batch.num_rows)
 
     def _place(self, before: int) -> Place:
         return lambda row: f"{self._path}, row {before + row + 1}"

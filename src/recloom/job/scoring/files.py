@@ -10,16 +10,18 @@ import pyarrow.compute as pc
 import torch
 
 from recloom._io.table_writer import is_csv, table_writer
-from recloom.data.cells.text import decoded, matches
+from recloom.data.cells.text import as_text, decoded, matches
 from recloom.data.chunk import Chunk, Skipped
+from recloom.data.files import expand
 from recloom.data.mixed import unmixed
-from recloom.data.source import open_sources
+from recloom.data.pinning import whole_rows
+from recloom.data.source import sources_of
 from recloom.errors import UserError
 from recloom.job.forward import measure
 from recloom.job.metrics import build_metrics
 from recloom.job.scoring.saved import SavedModel
 
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary())
+_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _SIGNED_NUMBER = r"^[+-]?[\d.,]+([eE][+-]?\d+)?$"
 
 
@@ -71,7 +73,8 @@ class FileScorer:
         saved, manifest = self.saved, self.saved.stored.manifest
         names = list(dict.fromkeys([*saved.encoder.roles, *extra]))
         unread = [name for name in manifest.columns if name not in extra]
-        sources = open_sources(files, saved.config.data, [*names, *unread])
+        whole = map(whole_rows, expand(files))  # A log's last row may be half written.
+        sources = sources_of(whole, saved.config.data, [*names, *unread])
         for source in sources:
             source.require_same_width(manifest.columns, manifest.headerless)
             source.require(saved.encoder.roles, "for the model to read")
@@ -105,10 +108,20 @@ def _write(batches: Iterator[pa.RecordBatch], out: Path, escape_formulas: bool) 
     return count
 
 
+def _is_opaque(values: pa.Array) -> bool:
+    """Say whether these are UUIDs or bytes, which are written as they are spelt as ids."""
+    type, types = decoded(values).type, pa.types
+    return bool(
+        types.is_binary(type) or types.is_large_binary(type) or types.is_fixed_size_binary(type)
+    )
+
+
 def _as_text(batch: pa.RecordBatch) -> pa.RecordBatch:
     """CSV has no lists, so they become JSON. Scores stay numbers, which go without quotes."""
 
     def written(values: pa.Array) -> pa.Array:
+        if _is_opaque(values):
+            return pc.if_else(values.is_valid(), as_text(values), None)
         if not pa.types.is_nested(values.type):
             return values
         cells = (

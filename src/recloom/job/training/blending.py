@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +12,14 @@ from recloom.features.sampling import shuffled
 from recloom.job.batches import SCORING_BATCH, Loader
 from recloom.job.training.preparing import Ready
 from recloom.models.blend import Blend
-from recloom.models.mixing import fit_mix
+from recloom.models.mixing import Array, fit_mix
 from recloom.models.trees.boosting import Examples, fit_forest
 from recloom.models.trees.forest import Forest
 from recloom.tasks.objective import Objective, RowsLoss
 from recloom.train import Hook, Run
 
 _JUDGING_ROWS = 30_000  # A few weights, or a count of rounds, need no more.
+_BEYOND_CHANCE = 9.0  # Four free numbers gain this much log-likelihood once in a thousand times.
 
 
 def _judging_rows(ready: Ready) -> Rows:
@@ -106,7 +106,8 @@ class FitMix(Hook):
         self._loss = _loss_of(ready, self._rows)
         labels = self._rows.labels.T.astype(np.float64)
         judges = zip(ready.config.tasks, labels, strict=True)
-        self._is_judged = torch.tensor([task.can_judge(y[~np.isnan(y)]) for task, y in judges])
+        self._is_judged = np.array([task.can_judge(y[~np.isnan(y)]) for task, y in judges])
+        self._is_warm = bool(ready.config.training.init_from)
 
     def on_phase_start(self, run: Run) -> None:
         if run.phase != "valid" or not run.step:  # Starting weights are judged as they are.
@@ -114,13 +115,23 @@ class FitMix(Hook):
         members, mix = self._members(run), self._model.mix
         if not np.isfinite(members).all():
             return  # The validation will say that training has diverged.
+        present = mix[used := [*range(len(members)), len(mix) - 1]].cpu().numpy()
         with _one_thread():
-            fitted = torch.from_numpy(fit_mix(members, self._loss.derivatives, self._loss.by_label))
-        fitted[:-1, ~self._is_judged], fitted[-1, ~self._is_judged] = 1 / len(members), 0
-        mix[: len(members)], mix[-1] = fitted[:-1], fitted[-1]
+            fitted = fit_mix(members, self._loss.derivatives, self._loss.by_label)
+            if self._is_warm:
+                # Being fitted on the validation rows is no reason to beat the starting weights.
+                gains = self._losses(members, present) - self._losses(members, fitted)
+                fitted = np.where(self._is_judged & (gains > _BEYOND_CHANCE), fitted, present)
+            else:
+                fitted[:-1, ~self._is_judged], fitted[-1, ~self._is_judged] = 1 / len(members), 0
+        mix[used] = torch.from_numpy(fitted).to(mix.device, mix.dtype)
+
+    def _losses(self, members: Array, mix: Array) -> Array:
+        outputs = (members * mix[:-1, None]).sum(0) + mix[-1]
+        return self._loss.by_label(outputs.astype(np.float32))
 
     @torch.no_grad()
-    def _members(self, run: Run) -> np.ndarray[Any, Any]:
+    def _members(self, run: Run) -> Array:
         group, device = run.process_group, self._model.mix.device
         parts = [
             self._model(batch.dense.to(device), batch.sparse.to(device), apart=True).cpu().numpy()

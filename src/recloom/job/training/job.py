@@ -34,7 +34,9 @@ class TrainingJob:
         resume: bool,
         listener: Listener,
         trust_code: bool = False,
+        config_file: Path | None = None,
     ) -> None:
+        self.config_file = config_file
         self.config, self.folder, self.resume, self.listener = config, folder, resume, listener
         self.trust_code = trust_code
         self.place = launch.find_place(config.sharding.workers)

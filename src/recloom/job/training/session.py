@@ -9,6 +9,7 @@ from typing import Any
 
 from recloom._distributed.group import ProcessGroup
 from recloom.artifact import run_folder
+from recloom.artifact.manifest import is_bundle
 from recloom.errors import UserError
 from recloom.features.dataset import Prepared
 from recloom.job import trust
@@ -106,13 +107,19 @@ def _choose(
     return own.best.state, run.epoch, bool(out_of_time)
 
 
+def _is_stored(folder: Path) -> bool:
+    return run_folder.is_run(folder) or is_bundle(folder)
+
+
 def _import_code(job: TrainingJob, announced: bool) -> list[Hook]:
     """Import the user's model and make the hooks, which a stored run may be the one to name."""
     config = job.config
     resumes, earlier = job.resume and run_folder.is_run(job.folder), config.training.init_from
     stored = [job.folder] * resumes + [Path(earlier)] * bool(earlier)
+    borrowed = [file.parent for file in [job.config_file] if file and _is_stored(file.parent)]
+    stored += borrowed
     paths = [] if config.model.name in MODELS else [config.model.name]
-    paths += [hook.path for hook in config.run.hooks if resumes]
+    paths += [hook.path for hook in config.run.hooks if resumes or borrowed]
     if stored and announced:
         trust.announce(stored[0], paths)
     with ExitStack() as guards:
