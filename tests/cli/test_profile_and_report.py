@@ -142,7 +142,7 @@ def test_the_report_is_offline_and_users_text_stays_text(recloom, log, tmp_path)
     row = page.texts[page.texts.index(names[3]) :][:5]
     assert row[1] == "id"
     assert 15 < float(row[2].rstrip("%")) < 35  # a quarter of the users come only once
-    assert row[4] == f"{int(row[3]) * 16 * 4 / 1000:.1f} kB"
+    assert row[4] == f"{int(row[3]) * 32 * 4 / 1000:.1f} kB"
 
 
 def test_a_report_of_damaged_files(recloom, profiled, tmp_path):

@@ -25,11 +25,11 @@ def test_training_shows_its_guesses_and_its_results(trained, run):
     for line in ("request +ignored", "user_id +id", "price +number", "tags +list", "buy +label"):
         assert re.search(line, trained.err)
     assert re.search(
-        r"Label +AUC +Log loss +NE +Calibration\nclick( +\d\.\d{4}){4}\n +a constant +0.5000.*\nbuy ",
+        r"AUC +Log loss +NE +Calibration\nclick( +\d\.\d{4}){4}\n +a constant +0.5000.*\nbuy ",
         trained.out,
     )
     best, last = map(int, re.search(r"epoch (\d+), the best of (\d+)", trained.out).groups())
-    assert last == min(best + 2, 30)
+    assert last == min(best + 4, 30)
     assert not (run / "cache").exists()
 
 

@@ -1,5 +1,6 @@
 """Encoded rows, in memory and in the cache."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 
 from recloom._native.compiler import loop
 from recloom.data.cache import ArrayWriter, map_arrays, release
+from recloom.features.sampling import shuffled
 
 Integers = NDArray[np.signedinteger[Any]]
 
+_SAMPLED_ROWS = 500_000
 _RECTANGLES = ("dense", "ids", "labels", "weights", "groups")
 
 
@@ -87,6 +90,15 @@ class Rows:
         return Rows(
             lists=lists, **{name: getattr(self, name).take(rows, 0) for name in _RECTANGLES}
         )
+
+    def sample(self, count: int) -> "Rows":
+        """Take at most so many rows, at random but in order, with few in memory meanwhile."""
+        chosen = np.sort(shuffled(np.arange(min(count, len(self))), len(self), (0,)))
+        parts = [
+            self.take(chosen[slice(*chosen.searchsorted([window.start, window.stop]))])
+            for window in self.windows(_SAMPLED_ROWS)
+        ]
+        return functools.reduce(Rows.joined, parts)
 
     def joined(self, more: "Rows") -> "Rows":
         lists = [

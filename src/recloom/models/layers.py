@@ -1,7 +1,8 @@
 """Parts that the models share."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -46,3 +47,21 @@ def common_dim(embeddings: EmbeddingCollection, model: str) -> int:
     if len(dims := sorted(set(feature_dims(embeddings)))) > 1:
         raise ValueError(f"{model} needs tables of one dim, got {dims}. Use DCNv2.")
     return dims[0]
+
+
+class Fitted(nn.Module):
+    """A part that is fitted outside the loop. Its buffers start empty, and take what is loaded."""
+
+    constant_buffers = True  # Every rank has the same, so they need not be kept in step.
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *more: Any) -> None:
+        for name, own in list(self.named_buffers()):
+            if (given := state.get(prefix + name)) is not None:
+                setattr(self, name, own.new_empty(given.shape))
+        super()._load_from_state_dict(state, prefix, *more)
+        if not self.is_sound():
+            raise ValueError(f"The {type(self).__name__} does not fit the model's inputs.")
+
+    def is_sound(self) -> bool:
+        """Say whether the buffers, which may have come from a file, are safe to use."""
+        return True

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-# Few rows move the weights little from equal shares. Each has a prior of this precision.
-_PRECISION, _SHIFT_PRECISION = 30.0, 1.0
+# A prior draws the weights to equal shares. It grows with the rows, since those of a log are less
+# independent than their number says: a day's clicks may be on a handful of items.
+_PRECISION, _PRECISION_BY_CURVATURE, _SHIFT_PRECISION = 30.0, 0.1, 1.0
 _STEPS, _HALVINGS = 6, 8
 
 
@@ -27,27 +28,33 @@ def fit_mix(
     centers = (members * curvatures).sum(1) / total
     inputs = np.concatenate([members - centers[:, None], np.ones_like(members[:1])])
     prior = np.concatenate([np.full_like(centers, 1 / count), centers.mean(0, keepdims=True)])
-    precision = np.append(np.full(count, _PRECISION), _SHIFT_PRECISION)
+    precision = np.full_like(prior, _SHIFT_PRECISION)
+    precision[:-1] = _PRECISION + _PRECISION_BY_CURVATURE * total
+    lowest = np.append(np.zeros(count), -np.inf)[:, None]  # No member counts against itself.
 
     def outputs(mix: Array) -> Array:
         sums: Array = np.einsum("mrt,mt->rt", inputs, mix).astype(np.float32)
         return sums
 
     def cost(mix: Array) -> Array:
-        costs: Array = losses(outputs(mix)) + precision @ (mix - prior) ** 2 / 2
+        costs: Array = losses(outputs(mix)) + (precision * (mix - prior) ** 2).sum(0) / 2
         return costs
 
     mix, best = prior.copy(), cost(prior)
     for _ in range(_STEPS):
         gradients, curvatures = np.moveaxis(derivatives(outputs(mix)), 2, 0)
-        slope = np.einsum("mrt,rt->tm", inputs, gradients) + (mix - prior).T * precision
-        bend = np.einsum("mrt,nrt->tmn", inputs * curvatures, inputs) + np.diag(precision)
+        slope = np.einsum("mrt,rt->tm", inputs, gradients) + ((mix - prior) * precision).T
+        bend = np.einsum("mrt,nrt->tmn", inputs * curvatures, inputs)
+        # A weight that is pressed against its bound is held there.
+        stiffness = precision.T + 1e12 * ((mix <= lowest).T & (slope > 0))
+        bend += stiffness[..., None] * np.eye(count + 1)
         step = np.linalg.solve(bend, slope[..., None])[..., 0].T
         for _ in range(_HALVINGS):
-            if not (worse := ~((costs := cost(mix - step)) <= best + 1e-5 * np.abs(best))).any():
+            costs = cost(moved := np.maximum(mix - step, lowest))
+            if (better := costs <= best + 1e-5 * np.abs(best)).all():
                 break
-            step[:, worse] /= 2
-        mix[:, ~worse], best[~worse] = (mix - step)[:, ~worse], costs[~worse]
+            step[:, ~better] /= 2
+        mix[:, better], best[better] = moved[:, better], costs[better]
     # The training rows know the base rate better, unless validation's differs beyond chance.
     shift = mix[-1] - prior[-1]
     mix[-1] -= shift * np.minimum(1, 1 / (shift**2 * total + 1e-12))

@@ -7,6 +7,7 @@ Recipe = dict[str, Any]  # Its keys are as `--set` takes them.
 _STEPS_PER_EPOCH = 100  # The batch size aims for this.
 _FEW_ROWS = 30_000  # With fewer, embeddings overfit within an epoch.
 _IDS_IN_ALL_EPOCHS, _MOST_EPOCHS = 60_000_000, 30
+_TINY = 1_000_000
 _SMALL = 12_000_000  # With more ids than this in an epoch, speed counts for more than width.
 
 
@@ -45,6 +46,7 @@ def plain(size: Size) -> Recipe:
         "model.init_scale": 0.01,
         "model.rounds": 0,
         "training.epochs": _MOST_EPOCHS,
+        "training.patience": 2,
         "training.batch_size": size.batch_size(4096),
         "training.lr": 0.003,
         "training.sparse_lr": 0.05 if size.rows < _FEW_ROWS else 0.1,
@@ -72,7 +74,9 @@ def blend(size: Size) -> Recipe:
         "model.init_scale": 0.04,
         "model.rounds": 400 if small else 0,
         "training.epochs": size.epochs,
-        "training.batch_size": size.batch_size(1024),
+        # Few validation rows are noisy, and few training rows make an epoch cheap.
+        "training.patience": 4 if size.rows * size.features < _TINY else 2,
+        "training.batch_size": max(size.batch_size(1024), min(size.rows // 20, 128)),
         "training.lr": 0.003 if small else 0.007,
         "training.sparse_lr": 0.07,
         "training.sparse_damping": 0.5,

@@ -25,7 +25,7 @@ class Leak(NamedTuple):
 def find_leaks(encoder: Encoder, rows: Rows, tasks: Sequence[Task[Any]]) -> list[Leak]:
     """Each value's average label on half of some rows is taken to predict the other half."""
     count = min(len(rows), max(_CELLS // len(encoder.features), 4_000), 50_000)
-    sample = rows.take(shuffled(np.arange(count), len(rows), (0,)))
+    sample = rows.sample(count).take(shuffled(np.arange(count), count, (0,)))
     inputs = [*sample.ids.T, *(np.diff(offsets) for _, offsets in sample.lists)]
     codes = [np.unique(ids, return_inverse=True)[1] for ids in inputs]
     leaks: list[Leak] = []

@@ -96,7 +96,7 @@ class ModelSettings(_ModelsOwn):
 class TrainingSettings(Section):
     epochs: Count | Auto = "auto"
     """The most passes over the training rows; auto is from 1 to 30."""
-    patience: Count = 2
+    patience: Count | Auto = "auto"
     """Stop after this many validations in a row that do not improve on the best."""
     monitor: str = "loss"
     """The validation metric that decides which model is best, such as grouped_auc."""

@@ -36,7 +36,7 @@ _AS_IN_VERSION_1: dict[str, dict[str, Any]] = {
     "data": {**RELEASED_FEATURES, "id_spelling": 1, "refit": False},
     "model": {"name": "dcn", "dim": 16, "hidden": [128, 64], "dropout": 0.3, "init_scale": 0.01}
     | {"rounds": 0},
-    "training": {"epochs": 30, "lr": 0.003, "sparse_damping": 0.0, "id_dropout": 0.0}
+    "training": {"epochs": 30, "patience": 2, "lr": 0.003, "sparse_damping": 0.0, "id_dropout": 0.0}
     | {"shuffle_rows": 0},
     "schedule": {"shape": "constant"},
 }
@@ -127,6 +127,7 @@ class SettledModel(ModelSettings):
 
 class SettledTraining(TrainingSettings):
     epochs: Count
+    patience: Count
     batch_size: Count
     lr: Rate
     sparse_lr: Rate

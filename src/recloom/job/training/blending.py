@@ -8,7 +8,6 @@ import torch
 
 from recloom.features.forgetting import Forgetting, without_late_ids
 from recloom.features.rows import Chain, Rows
-from recloom.features.sampling import shuffled
 from recloom.job.batches import SCORING_BATCH, Loader
 from recloom.job.training.preparing import Ready
 from recloom.models.blend import Blend
@@ -23,11 +22,7 @@ _BEYOND_CHANCE = 9.0  # Four free numbers gain this much log-likelihood once in 
 
 
 def _judging_rows(ready: Ready) -> Rows:
-    count = len(ready.valid)
-    chosen = np.sort(shuffled(np.arange(min(count, _JUDGING_ROWS)), count, (0,)))
-    rows = without_late_ids(ready.shape, ready.valid.take(chosen))
-    ready.valid.release()
-    return rows
+    return without_late_ids(ready.shape, ready.valid.sample(_JUDGING_ROWS))
 
 
 def _loss_of(ready: Ready, rows: Rows) -> RowsLoss:

@@ -12,7 +12,7 @@ from recloom.features.encoder import Encoder
 from recloom.job.config.continuing import check_fits, stored_config
 from recloom.job.config.stages import JobSections
 from recloom.job.scoring.saved import read_weights
-from recloom.models.trees.forest import Forest
+from recloom.models.layers import Fitted
 
 
 class EarlierRun:
@@ -28,11 +28,11 @@ class EarlierRun:
     def initialise(self, model: nn.Module) -> None:
         """Each new id starts as the unknown id, so the model starts by scoring as it did before."""
         tables = table_modules(model)
-        for prefix, forest in model.named_modules():
-            if isinstance(forest, Forest):  # It is kept as it is, and takes the sizes that it had.
+        for prefix, part in model.named_modules():
+            if isinstance(part, Fitted):  # It is kept as it is, and takes the sizes that it had.
                 with reading(self._folder):
-                    keys = forest.state_dict()
-                    forest.load_state_dict({key: self._weights[f"{prefix}.{key}"] for key in keys})
+                    keys = part.state_dict()
+                    part.load_state_dict({key: self._weights[f"{prefix}.{key}"] for key in keys})
         for name, own in model.state_dict().items():
             saved, table, shape = self._weights.get(name), tables.get(name), own.shape
             if table is not None and saved is not None and saved.dim():

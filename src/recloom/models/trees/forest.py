@@ -1,23 +1,17 @@
 """Fitted trees, as a module that scores rows."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import nn
 
 from recloom._torch.plain import is_plain
+from recloom.models.layers import Fitted
 from recloom.models.trees.statistics import Statistic, keys_of
 
 
-class Forest(nn.Module):
-    """Trees over a row's numbers, its ids, and their statistics. It starts with none.
-
-    Its buffers take their sizes from what is loaded into them.
-    """
-
-    constant_buffers = True  # Ranks need not keep them in step.
+class Forest(Fitted):
+    """Trees over a row's numbers, its ids, and their statistics. It starts with none."""
 
     inputs: torch.Tensor  # These number the features that it reads, which are the first.
     rounds: torch.Tensor  # This is how many each task was given.
@@ -103,15 +97,7 @@ class Forest(nn.Module):
             [(leaves * (self.tasks == task)).sum(1) for task in range(self._tasks)], 1
         )
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *more: Any) -> None:
-        for name, own in list(self.named_buffers()):
-            if (given := state.get(prefix + name)) is not None:
-                setattr(self, name, own.new_empty(given.shape))
-        super()._load_from_state_dict(state, prefix, *more)
-        if not self._is_sound():
-            raise ValueError("The trees do not fit each other or the model's inputs.")
-
-    def _is_sound(self) -> bool:
+    def is_sound(self) -> bool:
         """The kernels check no index, so what comes from a file is checked here."""
         count, statistics = len(self), len(self.pairs)
         if not count:
