@@ -74,5 +74,6 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.reading
 	$(BIN)/python -m benchmarks.workload $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.recording $(if $(DATA),"$(DATA)")
+	$(if $(DATA),$(PIP) vowpalwabbit polars lightgbm && $(BIN)/python -m benchmarks.race "$(DATA)")
 	$(if $(DATA),$(BIN)/python -m benchmarks.quality "$(DATA)")
 	$(if $(DATA),$(BIN)/python -m benchmarks.shipping "$(DATA)")

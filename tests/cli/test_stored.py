@@ -181,6 +181,7 @@ def test_code_inside_the_folder_runs_only_when_trusted(recloom, own, monkeypatch
         ["predict", own, data, "--out", data.with_name("s.csv")],
         ["export", own, "--out", data.with_name("b")],
         ["train", data, "--init-from", own, "--out", data.with_name("next")],
+        ["train", "--config", config, "--out", data.with_name("again")],
         ["train", "--resume", "--out", own],
     ]
     for command in commands:

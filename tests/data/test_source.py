@@ -281,3 +281,11 @@ def test_a_hopeless_list_is_refused_before_it_is_unpacked(tmp_path):
     pq.write_table(pa.table({"y": [1], "x": lists}), tmp_path / "a")
     with pytest.raises(UserError, match="'x' has lists of 2,000,000 ids, and the limit is 100,000"):
         read(tmp_path / "a")
+
+
+def test_delta_encoded_text_counts_by_its_unpacked_size(tmp_path):
+    table = pa.table({"x": pa.repeat("a" * 100_000, 1500)})
+    pq.write_table(table, tmp_path / "a", use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY")
+    [source] = open_sources([tmp_path / "a"], ReadSettings(), [])
+    sizes = [chunk.batch.nbytes for chunk in source.chunks(["x"], Skipped(False))]
+    assert max(sizes) <= parquet.CHUNK_BYTES < sum(sizes)

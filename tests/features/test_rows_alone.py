@@ -234,3 +234,30 @@ def test_an_option_of_another_role_gets_a_warning(recloom, folder):
     assert "labels.y.decimal has no effect: it is for the kind regression" in said
     scoring = "evaluate", folder / "run", folder / "a.csv", "--set=columns.user.format=dmy"
     assert "columns.user.format has no effect" in recloom(*scoring).err
+
+
+def test_a_run_without_a_stored_mark_resumes_on_the_numbers_that_it_began_with(recloom, tmp_path):
+    amounts = np.random.default_rng(0).integers(2000, 18_000, size=300) / 2
+    rows = (f"{int(x > 5000)};{x:,.{int(x % 1 > 0)}f}" for x in amounts)
+    text = "y;price\n" + "\n".join(rows).translate(str.maketrans(",.", ".,")) + "\n"
+    (tmp_path / "a.csv").write_text(text)
+    for name, epochs in (("whole", 2), ("cut", 1)):
+        options = "--label=y", "--model=lr", f"--epochs={epochs}", "--set=run.cache_gb=0"
+        recloom("train", tmp_path / "a.csv", *options, "--out", tmp_path / name)
+    config = tmp_path / "cut/config.toml"
+    assert ', decimal = ","' in (stored := config.read_text("utf-8"))
+    config.write_text(stored.replace(', decimal = ","', ""), "utf-8")
+    recloom("train", "--resume", "--epochs=2", "--out", config.parent)
+    whole, cut = ((tmp_path / x / "model.safetensors").read_bytes() for x in ("whole", "cut"))
+    assert whole == cut
+
+
+def test_kept_uuids_and_bytes_are_written_as_ids(recloom, tmp_path):
+    table = pa.table({"y": [0, 1] * 20, "x": ["a", "b"] * 20, "raw": [b"\xff\x01", None] * 20})
+    table = table.append_column("id", pa.array([UUIDS[1].bytes] * 40, pa.uuid()))
+    pq.write_table(table, data := tmp_path / "a.parquet")
+    recloom("train", data, "--label=y", "--model=lr", "--epochs=1", "--out", tmp_path / "run")
+    keep = "--keep=id", "--keep=raw", "--escape-formulas"
+    recloom("predict", tmp_path / "run", data, *keep, "--out", tmp_path / "s.csv")
+    written = pd.read_csv(tmp_path / "s.csv", keep_default_na=False)[["id", "raw"]][:2]
+    assert written.to_numpy().tolist() == [[str(UUIDS[1]), "ff01"], [str(UUIDS[1]), ""]]

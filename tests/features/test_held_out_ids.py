@@ -1,0 +1,136 @@
+"""What held-out rows decide about ids, and the orders and copies in which rows reach a model."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from recloom.data.source import Source, open_sources
+from recloom.features.census import Census
+from recloom.features.dataset import Dataset
+from recloom.features.forgetting import Forgetting, without_late_ids
+from recloom.features.inference import guess_role
+from recloom.features.labels import TargetReader
+from recloom.features.roles.catalog import Column
+from recloom.features.rows import Chain
+from recloom.features.sample import ColumnSample
+from recloom.features.sampling import WindowedOrder
+from recloom.features.settings import EncodingSettings
+from recloom.job.config.sections import DataSettings
+from recloom.tasks.catalog import Label
+
+
+def admitted(training, held, refit=False, **settings):
+    census, ids = Census(), pa.array([*training, *held], pa.large_string())
+    numbers = census.count(ids, np.arange(len(ids)) < len(training))
+    vocabulary = census.admit(EncodingSettings(**settings), refit)
+    assert census.rows_by_number[numbers].tolist() == vocabulary.look_up(ids).tolist()
+    return "".join(vocabulary.ids.to_pylist()), vocabulary.late
+
+
+def test_only_a_refit_gives_rows_to_ids_that_need_the_held_out_rows():
+    assert admitted("abbbacd", "ccceef") == ("ba", 0)
+    assert admitted("abbbacd", "ccceef", refit=True) == ("bace", 2)
+
+
+def test_ids_that_do_not_recur_get_no_rows():
+    assert admitted("aabb", "c" * 300, refit=True) == ("", 0)
+    assert admitted("aabb", "c" * 300, min_recurrence=0) == ("ab", 0)
+    assert admitted("aabb", "c" * 270 + "a" * 30) == ("ab", 0)
+
+
+def test_codes_among_numbers_are_ids():
+    cells = pa.array(
+        ["250.01", "428", "786"] * 90 + ["V57", "V58", "E888", "V45"], pa.large_string()
+    )
+    assert guess_role(ColumnSample("x", cells, len(cells), first_word="V57")).kind == "id"
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    """Items come and go with time, and `code` is an id that looks like a number."""
+    rng, rows = np.random.default_rng(0), 5000
+    time = np.arange(rows)
+    frame = {
+        "y": time % 2,
+        "time": time,
+        "item": time // 50 + rng.integers(20, size=rows),
+        "code": pd.Series(rng.integers(300, size=rows)).where(time % 9 > 0),
+        "tags": [f"t{x // 40}|t{x % 7}" for x in time],
+    }
+    pd.DataFrame(frame).to_csv(tmp_path / "a.csv", index=False)
+    roles = {"time": "number", "item": "id", "code": "number", "tags": "list"}
+    columns = {name: Column(role=role) for name, role in roles.items()}
+    settings = DataSettings(labels=["y"], split_by="time")
+    files = open_sources([tmp_path / "a.csv"], settings, ["y"])
+    return Dataset(files, [], columns, TargetReader([Label().task("y")]), settings, settings)
+
+
+@pytest.fixture
+def data(dataset, tmp_path):
+    return dataset.open(tmp_path / "cache", dataset.prepare(tmp_path / "cache"))
+
+
+def test_one_parse_gives_the_rows_that_the_stored_encoder_would(
+    dataset, data, tmp_path, monkeypatch
+):
+    dataset.write(dataset.open(tmp_path / "cache").encoder, tmp_path / "again")
+    again = dataset.open(tmp_path / "again")
+    np.testing.assert_equal(again.train.arrays(), data.train.arrays())
+    np.testing.assert_equal(again.valid.arrays(), data.valid.arrays())
+    assert again.encoder.shape == data.encoder.shape
+    passes, chunks = [], Source.chunks
+    monkeypatch.setattr(Source, "chunks", lambda *given: passes.append(1) or chunks(*given))
+    dataset.prepare(tmp_path / "third")
+    assert len(passes) == 1
+
+
+def test_only_whole_numbers_that_recur_are_also_ids(data):
+    kinds = [(feature.column, feature.kind) for feature in data.encoder.features.values()]
+    assert kinds[:2] == [("code", "id"), ("code", "bins")]
+    assert ("time", "id") not in kinds
+    assert set(data.encoder.tables["code"].ids.to_pylist()) == set(map(str, range(300)))
+
+
+def test_training_forgets_as_many_ids_as_validation_does_not_know(data):
+    shape, numbers = data.encoder.shape, np.arange(len(data.train))
+    item = list(shape.features).index("item")
+    held = without_late_ids(shape, data.valid)
+    assert held.lists[0][0].max() < shape.early_rows["tags"] <= data.valid.lists[0][0].max()
+
+    def forgotten(chosen, epoch):
+        rows = data.train.take(chosen)
+        Forgetting(shape, data.train, data.valid, 0, 1, False).apply(rows, chosen, epoch)
+        return rows.ids
+
+    ids, unknown = forgotten(numbers, 1), (held.ids[:, item] == 0).mean()
+    assert unknown > 0.1
+    assert (ids[:, item] == 0).mean() == pytest.approx(unknown, abs=0.03)
+    assert ((ids == data.train.ids) | (ids == 0)).all()
+    np.testing.assert_equal(forgotten(numbers[::-3], 1), ids[::-3])
+    assert (forgotten(numbers, 2) != ids).any()
+
+
+def test_a_chain_is_its_parts_joined(data):
+    chosen = np.random.default_rng(0).permutation(5000)[:700]
+    expected = data.train.joined(data.valid).take(chosen)
+    np.testing.assert_equal(Chain(data.train, data.valid).take(chosen).arrays(), expected.arrays())
+    assert len(expected.lists[0][0]) == 1400
+
+
+@given(st.integers(2, 20_000), st.integers(1, 3000), st.integers(0, 99))
+def test_a_windowed_order_is_a_permutation(count, window, seed):
+    order = WindowedOrder(count, max(window, count // 50), (seed,))
+    assert np.sort(order.rows(np.arange(count))).tolist() == list(range(count))
+
+
+def test_each_window_is_small_and_samples_a_sorted_file_evenly():
+    order, places = WindowedOrder(100_000, 10_000, (0,)), np.arange(100_000)
+    rows, windows = order.rows(places), order.window_of(places)
+    for window in range(10):
+        own = rows[windows == window]
+        assert len(own) == pytest.approx(10_000, rel=0.01)
+        assert (own < 25_000).mean() == pytest.approx(0.25, abs=0.005)
+        assert (own[:500] < 25_000).mean() == pytest.approx(0.25, abs=0.08)
