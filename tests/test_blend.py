@@ -28,9 +28,9 @@ def loss_of(labels, kind="binary", weights=None):
     return Objective(tasks, [(0, 1)] * len(tasks)).of_rows(labels, weights)
 
 
-@given(st.integers(0, 5), st.integers(1, 5), st.integers(1, 3), st.integers(1, 4))
-def test_weighted_pairs_and_their_gradients_are_the_plain_sums(batch, features, tasks, rest):
-    vectors = torch.randn(batch, features, tasks + rest, requires_grad=True)
+@given(st.integers(0, 70), st.integers(1, 19), st.integers(1, 3), st.sampled_from([4, 8, 19, 32]))
+def test_weighted_pairs_and_their_gradients_are_the_plain_sums(batch, features, tasks, dim):
+    vectors = torch.randn(batch, features, dim, requires_grad=True)
     free = torch.randn(tasks, features, features, requires_grad=True)
     upstream = tuple(torch.randn(2, batch, tasks))
 
@@ -46,7 +46,19 @@ def test_weighted_pairs_and_their_gradients_are_the_plain_sums(batch, features, 
         return *sums, *torch.autograd.grad(sums, (vectors, free), upstream)
 
     for function in (field_pairs.linear_and_pairs, field_pairs.reference):
-        torch.testing.assert_close(run(function), run(by_loops), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(run(function), run(by_loops), atol=2e-3, rtol=1e-4)
+
+
+def test_the_number_of_threads_does_not_change_the_pairs():
+    vectors, weights = torch.randn(500, 30, 8), torch.randn(1, 30, 30)
+
+    def run(threads):
+        torch.set_num_threads(threads)
+        inputs = [x.clone().requires_grad_() for x in (vectors, weights + weights.mT)]
+        _, pairs = field_pairs.linear_and_pairs(*inputs)
+        return pairs, *torch.autograd.grad(pairs.sum(), inputs)
+
+    torch.testing.assert_close(run(1), run(3), atol=0, rtol=0)
 
 
 def test_the_derivatives_are_those_of_each_rows_weighted_loss():

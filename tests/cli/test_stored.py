@@ -245,6 +245,7 @@ scorer, rows = Scorer(sys.argv[1]), pd.read_parquet(sys.argv[2])
 expected = scorer.score(rows)["y"]
 if not (child := os.fork()):
     signal.alarm(60)
+    Scorer(sys.argv[1])  # A worker may load a newer model before it has scored.
     same = all(np.allclose(scorer.score(rows[:n])["y"], expected[:n]) for n in (2, len(rows)))
     os._exit(0 if same else 1)
 sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

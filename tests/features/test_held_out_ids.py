@@ -14,6 +14,7 @@ from recloom.features.forgetting import Forgetting, without_late_ids
 from recloom.features.inference import guess_role
 from recloom.features.labels import TargetReader
 from recloom.features.roles.catalog import Column
+from recloom.features.roles.numbers import _whole_numbers
 from recloom.features.rows import Chain
 from recloom.features.sample import ColumnSample
 from recloom.features.sampling import WindowedOrder
@@ -134,3 +135,10 @@ def test_each_window_is_small_and_samples_a_sorted_file_evenly():
         assert len(own) == pytest.approx(10_000, rel=0.01)
         assert (own < 25_000).mean() == pytest.approx(0.25, abs=0.005)
         assert (own[:500] < 25_000).mean() == pytest.approx(0.25, abs=0.08)
+
+
+@given(st.lists(st.floats() | st.integers(-(2**54), 2**54).map(float), max_size=30))
+def test_whole_numbers_are_spelt_as_python_spells_them(amounts):
+    whole, ids = _whole_numbers(np.array(amounts, float))
+    assert whole.tolist() == [x.is_integer() and abs(x) <= 2**53 for x in amounts]
+    assert ids.to_pylist() == [str(int(x)) for x in np.array(amounts)[whole]]

@@ -245,7 +245,8 @@ def test_a_run_without_a_stored_mark_resumes_on_the_numbers_that_it_began_with(r
         options = "--label=y", "--model=lr", f"--epochs={epochs}", "--set=run.cache_gb=0"
         recloom("train", tmp_path / "a.csv", *options, "--out", tmp_path / name)
     config = tmp_path / "cut/config.toml"
-    assert ', decimal = ","' in (stored := config.read_text("utf-8"))
+    stored = config.read_text("utf-8")
+    assert ', decimal = ","' in stored
     config.write_text(stored.replace(', decimal = ","', ""), "utf-8")
     recloom("train", "--resume", "--epochs=2", "--out", config.parent)
     whole, cut = ((tmp_path / x / "model.safetensors").read_bytes() for x in ("whole", "cut"))

@@ -90,7 +90,15 @@ class Blend(nn.Module):
         return sums + dense @ self.numbers if self.numbers.shape[0] else sums
 
     def _deep(self, dense: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:
-        outputs: torch.Tensor = self.deep(torch.cat([pooled, dense], 1))
+        first: Any
+        first, *others = self.deep
+        # Joining the inputs would copy the embeddings, and then their gradient.
+        of_pooled, of_dense = first.weight.split([pooled.shape[1], dense.shape[1]], 1)
+        outputs = nn.functional.linear(pooled, of_pooled, first.bias)
+        if dense.shape[1]:
+            outputs = outputs + nn.functional.linear(dense, of_dense)
+        for layer in others:
+            outputs = layer(outputs)
         return outputs
 
 

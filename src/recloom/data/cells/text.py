@@ -22,6 +22,7 @@ MISSING_WORDS = (
 )
 MINUS_SIGN = "\N{MINUS SIGN}"
 _MISSING = pa.array(MISSING_WORDS, pa.large_string())
+_LONGEST_MISSING = max(map(len, MISSING_WORDS))
 _BOOLEANS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _EXPONENT_PATTERN = r"^-?\d(\.\d+)?[eE]\+\d+$"  # hex never has the sign
@@ -143,6 +144,12 @@ def rounded_text(text: pa.Array) -> NDArray[np.bool_] | None:
 
 
 def is_missing(text: pa.Array) -> NDArray[np.bool_]:
+    if text.type == pa.large_string() and not text.null_count:
+        # Most columns are all digits, or ids that are longer than any of the words.
+        lengths = as_numpy(pc.binary_length(text))
+        if not ((lengths > 0) & (lengths <= _LONGEST_MISSING)).any() or content_of(text).isdigit():
+            empty: NDArray[np.bool_] = lengths == 0
+            return empty
     return as_numpy(pc.is_in(pc.utf8_lower(text), _MISSING))
 
 

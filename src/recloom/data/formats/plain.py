@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from recloom._native.compiler import loop
 from recloom.data.buffers import Bytes, Integers, load_word, store_word
 
-_LINE_FEED = 10
+_LINE_FEED, _TILE_ROWS = 10, 64
 
 
 @loop
@@ -33,20 +33,24 @@ def _gather(
     """`starts` are where each column's text goes. Copies overrun by up to 8 bytes."""
     rows = offsets.shape[1] - 1
     width = (len(ends) - 1) // rows
-    for row in range(rows):
+    # A few rows at a time go column by column, so that reads and writes both stay in the cache.
+    for first in range(0, rows, _TILE_ROWS):
         for column in range(len(positions)):
-            cell, filled = np.uint64(row * width + positions[column]), offsets[column, row]
-            begin, end = ends[cell] + 1, ends[cell + np.uint64(1)]
-            offsets[column, row + 1], target = filled + end - begin, starts[column] + filled
-            if end + 8 > len(data):
-                for step in range(end - begin):
-                    text[target + step] = data[begin + step]
-                continue
-            store_word(text, target, load_word(data, begin))
-            step = 8
-            while begin + step < end:
-                store_word(text, target + step, load_word(data, begin + step))
-                step += 8
+            own, start, filled = offsets[column], starts[column], offsets[column, first]
+            for row in range(first, min(first + _TILE_ROWS, rows)):
+                cell, target = np.uint64(row * width + positions[column]), start + filled
+                begin, end = ends[cell] + 1, ends[cell + np.uint64(1)]
+                filled += end - begin
+                own[np.uint64(row + 1)] = filled
+                if end + 8 > len(data):
+                    for step in range(end - begin):
+                        text[target + step] = data[begin + step]
+                    continue
+                store_word(text, target, load_word(data, begin))
+                step = 8
+                while begin + step < end:
+                    store_word(text, target + step, load_word(data, begin + step))
+                    step += 8
 
 
 def split_plain(

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from recloom._native.compiler import loop
+from recloom.data.buffers import Bytes, Integers
 from recloom.data.cells.numbers import (
     DIGIT_PATTERN,
     GROUPED,
@@ -31,6 +33,9 @@ from recloom.features.sample import ColumnSample, distinct, holds, share
 from recloom.features.vocabulary import Vocabulary
 
 _RECURRING = 0.7  # Whole numbers may be ids if this share of the rows repeats another row's.
+_CROWDED = 0.9
+_LONGEST_WHOLE = len(str(-(2**53)))
+_MINUS, _ZERO = b"-0"
 _ANY_NUMBER = "|".join([*WRITTEN.values(), NUMBER_PATTERN])
 # Such a number has a currency, a percent sign, or a unit after a fraction.
 _DECORATED_NUMBER = r"^-?(\p{Sc} ?[\d.,]+|[\d.,]+ ?[\p{Sc}%]|\d+[.,]\d+ ?\pL{1,4})$"
@@ -104,7 +109,10 @@ class Number(Amount[NumberOptions]):
             return
         bins = max(len(quantiles.edges), len(quantiles.fine_edges)) + 1
         recur = census.familiar_share(max(self.settings.min_count, 2)) >= _RECURRING
-        if self._is_decided or (census.trained > bins and recur):
+        # Counts crowd at their low end, where bins already tell them apart and pool the rest.
+        _, counts = np.unique((amounts := as_numpy(sample))[~np.isnan(amounts)], return_counts=True)
+        is_count = counts[:bins].sum() >= _CROWDED * counts.sum()
+        if self._is_decided or (recur and not is_count):
             vocabulary = census.admit(self.settings, self._refit)
             if len(vocabulary):
                 self.tables[self.column], self._rows = vocabulary, census.rows_by_number
@@ -131,8 +139,28 @@ class Number(Amount[NumberOptions]):
 
 def _whole_numbers(amounts: Floats) -> tuple[Mask, pa.Array]:
     """Say which amounts are whole, and spell those as ids are spelt."""
-    whole = (amounts == np.floor(amounts)) & (np.abs(amounts) <= 2.0**53)
-    return whole, pa.array(amounts[whole].astype(np.int64)).cast(pa.large_string())
+    count, amounts = len(amounts), np.require(amounts, np.float64, ["C", "W"])
+    whole, offsets = np.empty(count, np.bool_), np.empty(count + 1, np.int64)
+    found = _spell(amounts, whole, offsets, text := np.empty(_LONGEST_WHOLE * count, np.uint8))
+    return whole, pa.LargeStringArray.from_buffers(found, pa.py_buffer(offsets), pa.py_buffer(text))
+
+
+@loop
+def _spell(amounts: Floats, whole: Mask, offsets: Integers, text: Bytes) -> int:
+    found = end = offsets[0] = 0
+    for index, amount in enumerate(amounts):
+        whole[index] = abs(amount) <= 2.0**53 and amount == np.int64(amount)
+        if whole[index]:
+            rest, ten = np.uint64(abs(amount)), np.uint64(10)
+            text[end], begin, limit = _MINUS, end + (amount < 0), ten
+            end = begin + 1
+            while limit <= rest:
+                end, limit = end + 1, limit * ten
+            for place in range(end - 1, begin - 1, -1):
+                text[np.uint64(place)], rest = _ZERO + np.uint8(rest % ten), rest // ten
+            found += 1
+            offsets[found] = end
+    return found
 
 
 def _written_number(name: str, text: pa.Array, semicolons: bool) -> Guess | None:
