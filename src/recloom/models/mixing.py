@@ -11,6 +11,7 @@ Array = NDArray[Any]
 # A prior draws the weights to equal shares. It grows with the rows, since those of a log are less
 # independent than their number says: a day's clicks may be on a handful of items.
 _PRECISION, _PRECISION_BY_CURVATURE, _SHIFT_PRECISION = 30.0, 0.1, 1.0
+_SURPRISE = 3.0  # This is in standard errors.
 _STEPS, _HALVINGS = 6, 8
 
 
@@ -55,8 +56,20 @@ def fit_mix(
                 break
             step[:, ~better] /= 2
         mix[:, better], best[better] = moved[:, better], costs[better]
-    # The training rows know the base rate better, unless validation's differs beyond chance.
-    shift = mix[-1] - prior[-1]
-    mix[-1] -= shift * np.minimum(1, 1 / (shift**2 * total + 1e-12))
+    mix[-1] += _toward_base_rate(derivatives(outputs(mix)), derivatives(0 * members[0]))
     mix[-1] -= (mix[:-1] * centers).sum(0)
     return mix
+
+
+def _toward_base_rate(fitted: Array, at_baseline: Array) -> Array:
+    """Give the shift that takes the held-out labels' luck out of the calibration.
+
+    Their mean differs from the training rows' by chance. As much of that is luck as the model
+    leaves unexplained of their variance. A difference of many standard errors is real, and stays.
+    """
+    errors, plain = (each[..., 0].astype(np.float64) for each in (fitted, at_baseline))
+    gap, variance = plain.sum(0), (plain**2).sum(0) + 1e-12
+    unexplained = np.minimum((errors**2).sum(0) / variance, 1)
+    by_chance = 1 / (1 + (gap**2 / variance / _SURPRISE**2) ** 3)
+    shift: Array = by_chance * unexplained * gap / (fitted[..., 1].sum(0) + _SHIFT_PRECISION)
+    return shift
