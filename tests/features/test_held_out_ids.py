@@ -15,10 +15,11 @@ from recloom.features.inference import guess_role
 from recloom.features.labels import TargetReader
 from recloom.features.roles.catalog import Column
 from recloom.features.roles.numbers import _whole_numbers
-from recloom.features.rows import Chain
+from recloom.features.rows import Chain, joined
 from recloom.features.sample import ColumnSample
-from recloom.features.sampling import WindowedOrder
+from recloom.features.sampling import windows_of
 from recloom.features.settings import EncodingSettings
+from recloom.job.batches import Loader
 from recloom.job.config.sections import DataSettings
 from recloom.tasks.catalog import Label
 
@@ -116,25 +117,41 @@ def test_training_forgets_as_many_ids_as_validation_does_not_know(data):
 
 def test_a_chain_is_its_parts_joined(data):
     chosen = np.random.default_rng(0).permutation(5000)[:700]
-    expected = data.train.joined(data.valid).take(chosen)
+    expected = joined([data.train, data.valid]).take(chosen)
     np.testing.assert_equal(Chain(data.train, data.valid).take(chosen).arrays(), expected.arrays())
     assert len(expected.lists[0][0]) == 1400
 
 
 @given(st.integers(2, 20_000), st.integers(1, 3000), st.integers(0, 99))
-def test_a_windowed_order_is_a_permutation(count, window, seed):
-    order = WindowedOrder(count, max(window, count // 50), (seed,))
-    assert np.sort(order.rows(np.arange(count))).tolist() == list(range(count))
+def test_windows_divide_all_rows(count, size, seed):
+    windows = list(windows_of(count, size := max(size, count // 50), (seed,)))
+    assert np.sort(np.concatenate(windows)).tolist() == list(range(count))
+    assert {len(window) for window in windows[:-1]} <= {size}
 
 
-def test_each_window_is_small_and_samples_a_sorted_file_evenly():
-    order, places = WindowedOrder(100_000, 10_000, (0,)), np.arange(100_000)
-    rows, windows = order.rows(places), order.window_of(places)
-    for window in range(10):
-        own = rows[windows == window]
-        assert len(own) == pytest.approx(10_000, rel=0.01)
-        assert (own < 25_000).mean() == pytest.approx(0.25, abs=0.005)
-        assert (own[:500] < 25_000).mean() == pytest.approx(0.25, abs=0.08)
+def test_each_window_samples_a_sorted_file_evenly():
+    for window in windows_of(100_000, 10_000, (0,)):
+        assert (window < 25_000).mean() == pytest.approx(0.25, abs=0.005)
+
+
+@pytest.mark.parametrize("done", [0, 3, 5, 44, 45])
+def test_a_windowed_pass_has_every_row_and_resumes_at_any_batch(data, monkeypatch, done):
+    monkeypatch.setattr("recloom.features.rows._MAPPED_ROWS", 700)
+
+    def numbers_from(batches):
+        def change(rows, numbers, epoch):
+            np.testing.assert_equal(rows.arrays(), data.train.take(numbers).arrays())
+            seen.extend(numbers.tolist())
+            return rows
+
+        seen, loader = [], Loader(data.train, data.encoder.shape, 100, 1, slice, 1000, change)
+        loader.load_state_dict({"passes": 0, "batches": batches})
+        assert len(list(loader)) == len(loader) - batches
+        return seen
+
+    whole = numbers_from(0)
+    assert sorted(whole) == list(range(len(data.train))) != whole
+    assert numbers_from(done) == whole[100 * done :]
 
 
 @given(st.lists(st.floats() | st.integers(-(2**54), 2**54).map(float), max_size=30))

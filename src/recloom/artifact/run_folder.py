@@ -13,7 +13,6 @@ from recloom.artifact.manifest import RunManifest, reading
 from recloom.errors import UserError
 from recloom.features.encoder import Encoder
 from recloom.features.rows import Rows
-from recloom.features.sampling import shuffled
 
 _VOUCHED_FOR = (layout.SAMPLE, *Encoder.FILES, Encoder.RARE_IDS)
 _BEFORE_TRAINING = (layout.RUN_MANIFEST, layout.CONFIG, *_VOUCHED_FOR)
@@ -114,7 +113,7 @@ def _write_sample(folder: Path, valid: Rows) -> None:
     """Keep some encoded validation rows, so that `export` can check itself without the files."""
     row_bytes = sum(array.nbytes for array in valid.arrays().values()) // len(valid)
     count = min(len(valid), _SAMPLE_ROWS, max(_SAMPLE_BYTES // row_bytes, 10))
-    sample = valid.take(shuffled(np.arange(count), len(valid), (0,)))
+    sample = valid.sample(count)
     with atomic(folder / layout.SAMPLE) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **sample.arrays())
 

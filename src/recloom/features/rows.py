@@ -1,7 +1,6 @@
 """Encoded rows, in memory and in the cache."""
 
-import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from recloom.features.sampling import shuffled
 
 Integers = NDArray[np.signedinteger[Any]]
 
-_SAMPLED_ROWS = 500_000
+_MAPPED_ROWS = 250_000
 _RECTANGLES = ("dense", "ids", "labels", "weights", "groups")
 
 
@@ -93,20 +92,8 @@ class Rows:
 
     def sample(self, count: int) -> "Rows":
         """Take at most so many rows, at random but in order, with few in memory meanwhile."""
-        chosen = np.sort(shuffled(np.arange(min(count, len(self))), len(self), (0,)))
-        parts = [
-            self.take(chosen[slice(*chosen.searchsorted([window.start, window.stop]))])
-            for window in self.windows(_SAMPLED_ROWS)
-        ]
-        return functools.reduce(Rows.joined, parts)
-
-    def joined(self, more: "Rows") -> "Rows":
-        lists = [
-            (np.concatenate([ids, others]), np.append(offsets, further[1:] + len(ids)))
-            for (ids, offsets), (others, further) in zip(self.lists, more.lists, strict=True)
-        ]
-        pairs = ((name, (getattr(self, name), getattr(more, name))) for name in _RECTANGLES)
-        return Rows(lists=lists, **{name: np.concatenate(pair) for name, pair in pairs})
+        chosen = shuffled(np.arange(min(count, len(self))), len(self), (0,))
+        return gathered(self, np.sort(chosen))
 
     def release(self) -> None:
         """Mapped rows would otherwise count toward the process's memory once they were read."""
@@ -132,12 +119,32 @@ class Chain:
 
     def take(self, rows: Integers) -> Rows:
         early = rows < len(self.first)
-        both = self.first.take(rows[early]).joined(self.second.take(rows[~early] - len(self.first)))
+        both = joined(
+            [self.first.take(rows[early]), self.second.take(rows[~early] - len(self.first))]
+        )
         return both.take((~early).argsort(kind="stable").argsort())
 
     def release(self) -> None:
         self.first.release()
         self.second.release()
+
+
+def joined(parts: Sequence[Rows]) -> Rows:
+    lists = []
+    for pairs in zip(*(part.lists for part in parts), strict=True):
+        lengths = np.concatenate([[0], *(np.diff(offsets) for _, offsets in pairs)])
+        lists.append((np.concatenate([ids for ids, _ in pairs]), lengths.cumsum()))
+    arrays = {name: np.concatenate([getattr(x, name) for x in parts]) for name in _RECTANGLES}
+    return Rows(lists=lists, **arrays)
+
+
+def gathered(rows: Rows | Chain, chosen: Integers) -> Rows:
+    """Take rows whose numbers are sorted, with only a stretch of the files mapped at a time."""
+    parts = []
+    for part in np.split(chosen, chosen.searchsorted(range(_MAPPED_ROWS, len(rows), _MAPPED_ROWS))):
+        parts.append(rows.take(part))
+        rows.release()
+    return joined(parts)
 
 
 class RowWriter:

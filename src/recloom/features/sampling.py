@@ -1,7 +1,7 @@
 """Choosing and ordering rows by their number alone, so that nothing grows with the data."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -49,35 +49,21 @@ def shuffled(positions: Rows, count: int, seed: tuple[int, ...]) -> Rows:
     return result.astype(np.int64)
 
 
-class WindowedOrder:
-    """A random order of rows in which any stretch of them comes from about `window` rows.
+def windows_of(count: int, size: int, seed: tuple[int, ...], first: int = 0) -> Iterator[Rows]:
+    """Divide `range(count)` at random into sorted windows of `size` rows, from the `first`.
 
-    The rows are cut into blocks. Each run of blocks deals one to every window, so that a window
-    samples the whole file evenly even if that is sorted. A window's rows are then shuffled.
+    The rows are cut into blocks, which are cheap to read. Each run of blocks deals one to every
+    window, so that a window samples the whole file evenly even if that is sorted.
     """
-
-    def __init__(self, count: int, window: int, seed: tuple[int, ...]) -> None:
-        self._seed, self._block = seed, max(window // _BLOCKS_IN_WINDOW, 1)
-        windows, blocks = -(-count // window), -(-count // self._block)
-        dealt = np.tile(np.arange(windows), (-(-blocks // windows), 1))
-        owners = np.random.default_rng(seed).permuted(dealt, axis=1).ravel()[:blocks]
-        sizes = np.bincount(owners, minlength=windows)
-        self._blocks = np.split(owners.argsort(kind="stable"), sizes.cumsum()[:-1])
-        sizes *= self._block
-        sizes[owners[-1]] -= blocks * self._block - count  # The last block may be short.
-        self._bounds = np.append(0, sizes.cumsum())
-
-    def window_of(self, positions: Rows) -> Rows:
-        return self._bounds.searchsorted(positions, "right") - 1
-
-    def rows(self, positions: Rows) -> Rows:
-        rows, windows = np.empty_like(positions), self.window_of(positions)
-        for window in range(windows.min(), windows.max() + 1):
-            own, (begin, end) = windows == window, self._bounds[window : window + 2].tolist()
-            places = shuffled(positions[own] - begin, end - begin, (*self._seed, window))
-            blocks, within = np.divmod(places, self._block)
-            rows[own] = self._blocks[window][blocks] * self._block + within
-        return rows
+    block, windows = max(size // _BLOCKS_IN_WINDOW, 1), -(-count // size)
+    blocks = -(-count // block)
+    dealt = np.tile(np.arange(windows), (-(-blocks // windows), 1))
+    owners = np.random.default_rng(seed).permuted(dealt, axis=1).ravel()[: blocks - 1]
+    # The last block may be short, so it stays last.
+    order = np.append(owners.argsort(kind="stable"), blocks - 1)
+    for start in range(first * size, count, size):
+        which, within = np.divmod(np.arange(start, min(start + size, count)), block)
+        yield np.sort(order[which] * block + within, kind="stable")
 
 
 class Reservoir:

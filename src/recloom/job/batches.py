@@ -9,8 +9,8 @@ import torch
 from recloom.embedding import SparseBatch
 from recloom.errors import UserError
 from recloom.features.encoder import Shape
-from recloom.features.rows import Chain, Integers, Rows
-from recloom.features.sampling import WindowedOrder, shuffled
+from recloom.features.rows import Chain, Integers, Rows, gathered
+from recloom.features.sampling import shuffled, windows_of
 from recloom.profiler import annotate
 
 _ROWS_PER_SHUFFLE = 1 << 16  # enough to make the cost of each NumPy call negligible
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     groups: torch.Tensor | None
 
 
-def as_batch(rows: Rows, keys: Sequence[str], offset_dtype: str) -> Batch:
+def _as_batch(rows: Rows, keys: Sequence[str], offset_dtype: str) -> Batch:
     """Put the rows into the embedding operator's layout. Ids keep the type that they have."""
     indices = _joined([rows.ids.T.flatten(), *(ids for ids, _ in rows.lists)])
     if len(indices) >= 2**31:
@@ -77,36 +77,39 @@ class Loader:
         return -(-len(self._rows) // self._batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        count, size = len(self._rows), self._batch_size
+        size = self._batch_size
         self._given, self._resume_at = self._resume_at, 0
-        stretch = size * max(1, _ROWS_PER_SHUFFLE // size)
-        for order in self._stretches(range(self._given * size, count, stretch)):
+        for source, order, numbers in self._stretches(self._given * size):
             for first in range(0, len(order), size):
                 self._given += 1
                 chosen = order[first : first + size]
                 chosen = chosen[self._share(len(chosen))]
                 with annotate("recloom.load_batch", rows=len(chosen)):
-                    rows = self._change(self._rows.take(chosen), chosen, self._passes)
-                    batch = as_batch(rows, self._keys, self._offset_dtype)
+                    own = chosen if numbers is None else numbers[chosen]
+                    rows = self._change(source.take(chosen), own, self._passes)
+                    batch = _as_batch(rows, self._keys, self._offset_dtype)
                 yield batch
+            del source  # The next window must not lie beside this one.
         self._passes, self._given = self._passes + 1, 0
 
-    def _stretches(self, starts: range) -> Iterator[Integers]:
-        """Give the rows' numbers, and let go of the rows that this pass is done with."""
-        count, seed, window = len(self._rows), (self._seed or 0, self._passes), 0
-        windowed = WindowedOrder(count, self._window, seed) if self._window else None
-        for start in starts:
-            places = np.arange(start, min(start + starts.step, count))
-            if self._seed is None:
-                yield places
-                if count > starts.step:
-                    self._rows.release()
-            elif windowed is None:
-                yield shuffled(places, count, seed)
-            else:
-                if window != (window := int(windowed.window_of(places[-1:])[0])):
-                    self._rows.release()
-                yield windowed.rows(places)
+    def _stretches(self, done: int) -> Iterator[tuple[Rows | Chain, Integers, Integers | None]]:
+        """Give some rows, which of them come next, and their numbers if they are not all."""
+        count, size, seed = len(self._rows), self._batch_size, (self._seed or 0, self._passes)
+        if self._seed is not None and self._window and done < count:
+            # A window is there twice while it is put together.
+            width = size * max(1, self._window // 2 // size)
+            first, skipped = divmod(done, width)
+            for window, numbers in enumerate(windows_of(count, width, seed, first), first):
+                order = shuffled(np.arange(skipped, len(numbers)), len(numbers), (*seed, window))
+                yield gathered(self._rows, numbers), order, numbers
+                skipped = 0
+            return
+        stretch = size * max(1, _ROWS_PER_SHUFFLE // size)
+        for start in range(done, count, stretch):
+            places = np.arange(start, min(start + stretch, count))
+            yield self._rows, places if self._seed is None else shuffled(places, count, seed), None
+            if self._seed is None and count > stretch:
+                self._rows.release()
 
     def state_dict(self) -> dict[str, int]:
         return {"passes": self._passes, "batches": self._given}

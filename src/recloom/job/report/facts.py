@@ -18,6 +18,7 @@ from recloom.train.hooks.best import Mode, TracksBest
 
 _BINS, _LARGEST_LOGIT = 1 << 14, 20.0
 _ROC_POINTS, _CALIBRATION_POINTS = 150, 10
+_COUNTED_ROWS = 100_000  # These give the share of unseen ids closely enough.
 
 
 def data_facts(model: SettledModel, data: Prepared) -> dict[str, Any]:
@@ -30,7 +31,8 @@ def data_facts(model: SettledModel, data: Prepared) -> dict[str, Any]:
         if feature.table == key:
             entry["rows"] += encoder.shape.table_rows[key]
             entry["bytes"] = entry["rows"] * row_bytes
-    for column, (ids, unseen) in encoder.count_unseen(valid, before_refit=True).items():
+    some = valid.sample(_COUNTED_ROWS)
+    for column, (ids, unseen) in encoder.count_unseen(some, before_refit=True).items():
         tables[column]["unseen"] = unseen / ids
     return {"train_rows": len(data.train), "valid_rows": len(valid), "tables": tables}
 
