@@ -46,10 +46,7 @@ class Model:
             numbers.append(np.where(np.isnan(amounts[name]), 0, 2 * ranks - 1))
         for feature in self.encoder["features"].values():
             name, kind, table = feature["column"], feature["kind"], feature["table"]
-            if kind == "id" and name in amounts:
-                spelt = (str(int(x)) if x.is_integer() else "" for x in amounts[name].astype(float))
-                ids.append([self.row_of(table, id) for id in spelt])
-            elif kind == "id":
+            if kind == "id":
                 ids.append([self.row_of(table, row[name]) for row in rows])
             elif kind == "list":
                 inputs[f"list{len(inputs)}"] = self.padded(name, table, rows)

@@ -103,10 +103,8 @@ def surface():
             lines += _described(f"{package}.{name}", getattr(module, name))
     lines += [f"train.Run.last_batch.{name}" for name in LastBatch._fields]
     for name, command in typer.main.get_command(app).commands.items():
-        lines += [
-            f"recloom {name} {(*parameter.opts, *parameter.secondary_opts)[0]}"
-            for parameter in command.params
-        ]
+        for parameter in command.params:
+            lines += [f"recloom {name} {x}" for x in (parameter.opts[0], *parameter.secondary_opts)]
     lines += [
         f"--set {t}.{key}" for t, section in sections().items() for key in section.model_fields
     ]

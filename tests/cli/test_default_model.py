@@ -2,6 +2,9 @@
 
 import json
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -156,3 +159,16 @@ def test_the_keys_of_dcn_and_old_configs_still_choose_it(tmp_path):
     assert not (old.data.refits)
     assert not (old.data.numbers_as_ids)
     assert not (old.training.id_dropout)
+
+
+def test_a_client_that_looks_cells_up_as_written_finds_whole_floats(recloom, tmp_path):
+    codes = pd.Series(np.random.default_rng(0).integers(25, size=600))
+    frame = pd.DataFrame({"y": codes % 2, "c7": codes.where(codes.index % 7 > 0)})
+    frame.to_csv(data := tmp_path / "a.csv", index=False)
+    recloom("train", data, "--label=y", "--epochs=1", "--out", tmp_path / "run")
+    recloom("export", tmp_path / "run", "--onnx", "--out", bundle := tmp_path / "bundle")
+    assert json.loads((bundle / "encoder.json").read_bytes())["features"]["c7"]["kind"] == "id"
+    client = Path(__file__).parents[2] / "examples/score_onnx.py"
+    result = subprocess.run([sys.executable, client, bundle, data], capture_output=True, check=True)
+    scores = np.array(result.stdout.split()[1:], float)
+    np.testing.assert_allclose(scores, Scorer(bundle).score(frame)["y"], atol=1e-5)

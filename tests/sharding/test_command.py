@@ -166,6 +166,14 @@ def test_the_others_end_with_a_rank_and_the_run_resumes(
     assert_same_run(recloom, data, tmp_path / "run", alone)
 
 
+def test_two_workers_refit_as_one_does(recloom, data, start, tmp_path):
+    recloom("train", data, *JOB.split(), "--refit", "--out", tmp_path / "one")
+    finish(start(sys.executable, *command(data, "--workers", 2, "--refit")))
+    one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "run"))
+    assert len(one["forest.tasks"])
+    torch.testing.assert_close(two, one, atol=1e-3, rtol=1e-3)
+
+
 # Python runs this when it starts. It holds rank 1 back, and has it say its process id.
 SLOW_START = """
 import os, pathlib, time

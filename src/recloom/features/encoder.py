@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from recloom._io.files import atomic, write_text
@@ -92,6 +93,15 @@ class Encoder:
         tables = ((name, self.tables.get(name)) for name in self.shape.table_rows)
         return {name: table for name, table in tables if isinstance(table, Vocabulary)}
 
+    @property
+    def spelt_twice(self) -> list[str]:
+        """These are the vocabularies of numbers. Their file has each as 7, and then each as 7.0.
+
+        A program that looks cells up as they are written then finds both, and a bundle's graph
+        takes either place for the same row.
+        """
+        return [name for name in self.vocabularies if self.roles[name].numbers]
+
     def encode(self, chunk: Chunk, targets: Targets | None = None) -> Rows:
         return self._joined(lambda role: role.encode(chunk), targets or Targets.none(len(chunk)))
 
@@ -144,15 +154,20 @@ class Encoder:
             "features": {key: feature._asdict() for key, feature in self.features.items()},
             "buckets": {n: t.rows for n, t in self.tables.items() if isinstance(t, Buckets)},
             "scales": self.scales,
+            "spelt_twice": self.spelt_twice,
             "late_ids": {n: t.late for n, t in self.vocabularies.items() if t.late},
         }
 
     def save(self, folder: Path) -> None:
         """docs/shipping.md describes these files, for those who encode rows themselves."""
         write_text(folder / _DESCRIPTION, json.dumps(self._description()))
-        _write_lists(
-            folder / _VOCABULARIES, _IDS, {n: [t.ids] for n, t in self.vocabularies.items()}
-        )
+        stored = {name: [table.ids] for name, table in self.vocabularies.items()}
+        for name in self.spelt_twice:
+            [ids] = stored[name]
+            stored[name] = [
+                pa.concat_arrays([ids, pc.replace_substring_regex(ids, "(.)$", r"\1.0")])
+            ]
+        _write_lists(folder / _VOCABULARIES, _IDS, stored)
 
     def save_rare_ids(self, folder: Path) -> None:
         """Only a later job that starts from this model needs these."""
@@ -169,6 +184,9 @@ class Encoder:
     ) -> "Encoder":
         saved: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_bytes())
         stored = _read_lists(folder / _VOCABULARIES)
+        for name in saved.get("spelt_twice", ()):
+            [ids] = stored[name]
+            stored[name] = [ids[: len(ids) // 2]]
         late = saved.get("late_ids", {})
         tables: Tables = {n: Vocabulary(ids, late.get(n, 0)) for n, [ids] in stored.items()}
         tables |= {name: Buckets(rows) for name, rows in saved["buckets"].items()}

@@ -68,9 +68,10 @@ class JobMetrics:
             except ValueError as error:
                 raise UserError(f"{error} If the labels are right, change metrics.extra.") from None
 
-    def compute(self) -> dict[str, float]:
+    def compute(self, *, local: bool = False) -> dict[str, float]:
         """The values come by label, and then in the order in which the metrics were named."""
-        values = {k: x for part in self._parts.values() for k, x in part.metrics.compute().items()}
+        parts = (part.metrics.compute(local=local) for part in self._parts.values())
+        values = {key: value for part in parts for key, value in part.items()}
         prefix = "window_" if self._options.get("window") else ""
         starts = [f"{label}/{prefix}{x}" for label, own in self._names.items() for x in own]
         return {k: values[k] for x in starts for k in values if x in (k, k.rpartition("/")[0])}
@@ -177,4 +178,4 @@ def constant_metrics(config: KnownModel, data: Prepared) -> dict[str, float | No
             *(dict(zip(objective.labels, x.unbind(1), strict=True)) for x in (scores, labels)),
             **more,
         )
-    return {key: x if math.isfinite(x) else None for key, x in metrics.compute().items()}
+    return {key: x if math.isfinite(x) else None for key, x in metrics.compute(local=True).items()}

@@ -108,14 +108,17 @@ class _Graph(nn.Module):
         # deepcopy takes what is in its memo as already copied.
         self.model = copy.deepcopy(saved.model, {id(x): _Embeddings(x) for x in found})
         self._shape = saved.encoder.shape
-        self._objective = saved.objective
+        self._objective, self._spelt_twice = saved.objective, saved.encoder.spelt_twice
 
     def forward(self, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         columns = [*inputs["ids"].unbind(1)] if "ids" in inputs else []
         columns += [inputs[f"list{number}"] for number in range(len(self._shape.lists))]
         numbers = inputs.get("numbers", torch.zeros(columns[0].shape[0], 0))
-        outputs = self.model(numbers, dict(zip(self._shape.features, columns, strict=True)))
-        return self._objective.scores(outputs)
+        sparse = dict(zip(self._shape.features, columns, strict=True))
+        for name in self._spelt_twice:
+            ids, count = sparse[name], self._shape.table_rows[name] - 1
+            sparse[name] = torch.where(ids > count, ids - count, ids)
+        return self._objective.scores(self.model(numbers, sparse))
 
 
 def write(saved: SavedModel, path: Path) -> None:

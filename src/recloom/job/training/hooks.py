@@ -8,7 +8,8 @@ from typing import Any
 from recloom import train
 from recloom.artifact import layout
 from recloom.errors import UserError
-from recloom.job.config.sections import HookSettings, RunSettings, TrainingSettings
+from recloom.job.config.sections import HookSettings, RunSettings
+from recloom.job.config.stages import SettledTraining
 from recloom.job.importing import built, users_class
 from recloom.job.metrics import Mode
 from recloom.job.report.facts import BestCurves
@@ -20,7 +21,7 @@ from recloom.train.hooks.profile import REQUEST, USUAL_STEPS
 class JobHooks:
     def __init__(
         self,
-        training: TrainingSettings,
+        training: SettledTraining,
         run: RunSettings,
         tasks: Sequence[Task[Any]],
         folder: Path,
