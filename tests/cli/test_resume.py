@@ -243,7 +243,10 @@ def test_the_next_day_starts_from_the_model_and_learns_new_ids(recloom, files, r
         json.loads(recloom("evaluate", folder, data, "--json").out)
         for folder in (run, tmp_path / "still", tmp_path / "moved")
     )
-    assert start == pytest.approx(before)
+    for key in ("click/auc", "click/logloss"):
+        assert start[key] == pytest.approx(before[key])
+    # The buyers are now the unknown users, which is clear enough to change that label's mix.
+    assert start["buy/logloss"] < before["buy/logloss"]
     assert after["click/logloss"] < before["click/logloss"]
     old, new = (
         pq.read_table(f / "vocabularies.parquet")["ids"][0].as_py()

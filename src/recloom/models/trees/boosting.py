@@ -129,6 +129,7 @@ def fit_forest(
     at_start = train.derivatives(np.zeros((count, tasks), np.float32))
     statistics = choose_statistics(train.ids, at_start)
     forest.set_statistics(statistics)
+    forest.limits = torch.from_numpy(train.ids.max(0) + 1)
     randoms = np.random.default_rng(seed).spawn(int(np.clip(2 * (_BOOSTER_ROWS // count), 2, 8)))
 
     def values_for(random: np.random.Generator) -> Array:
@@ -161,7 +162,7 @@ def fit_forest(
                         _apply(*trees[-1][2:], task, judge.bins, judge.outputs)
             if judge is not None:
                 judge.note(round)
-    forest.inputs, forest.rounds = torch.arange(train.ids.shape[1]), torch.from_numpy(best_rounds)
+    forest.rounds = torch.from_numpy(best_rounds)
     if kept := [tree[1:] for tree in trees if tree[0] <= best_rounds[tree[1]]]:
         of_task, splits, leaves = map(np.array, zip(*kept, strict=True))
         forest.tasks, forest.leaves = torch.from_numpy(of_task), torch.from_numpy(leaves)

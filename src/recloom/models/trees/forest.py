@@ -13,7 +13,7 @@ from recloom.models.trees.statistics import Statistic, keys_of
 class Forest(Fitted):
     """Trees over a row's numbers, its ids, and their statistics. It starts with none."""
 
-    inputs: torch.Tensor  # These number the features that it reads, which are the first.
+    limits: torch.Tensor  # For each feature that it reads, an id from here on came after the trees.
     rounds: torch.Tensor  # This is how many each task was given.
     pairs: torch.Tensor  # These are each statistic's two features,
     bounds: torch.Tensor  # and where its keys begin and end.
@@ -27,7 +27,7 @@ class Forest(Fitted):
     def __init__(self, numbers: int, tasks: int) -> None:
         super().__init__()
         self._numbers, self._tasks = numbers, tasks
-        for name in ("inputs", "rounds", "pairs", "bounds", "keys", "columns", "tasks"):
+        for name in ("limits", "rounds", "pairs", "bounds", "keys", "columns", "tasks"):
             self.register_buffer(name, torch.empty(0, dtype=torch.int64))
         for name in ("statistics", "thresholds", "leaves"):
             self.register_buffer(name, torch.empty(0))
@@ -37,7 +37,7 @@ class Forest(Fitted):
 
     @property
     def features(self) -> int:
-        return self.inputs.shape[0]
+        return self.limits.shape[0]
 
     def set_statistics(self, statistics: Sequence[Statistic]) -> None:
         if statistics:
@@ -49,6 +49,7 @@ class Forest(Fitted):
 
     def values(self, dense: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         """Give the columns that the trees split. `ids` is `[rows, features]` of int64."""
+        ids = ids * (ids < self.limits)
         parts = [dense, ids.float()]
         if self.pairs.shape[0]:
             keys = keys_of(ids, self.pairs[:, 0], self.pairs[:, 1])
@@ -108,7 +109,7 @@ class Forest(Fitted):
         limits = [(self.columns, width), (self.tasks, self._tasks), (self.pairs, self.features)]
         return (
             not nodes & (nodes + 1)
-            and self.tasks.dim() == self.keys.dim() == 1
+            and self.tasks.dim() == self.keys.dim() == self.limits.dim() == 1
             and all(tensor.shape == (count, size) for tensor, size in shapes)
             and all(bool(((x >= 0) & (x < limit)).all()) for x, limit in limits)
             and (not statistics or self._has_sound_statistics())
