@@ -11,7 +11,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeRegressor
 
-from recloom.models import field_pairs
+from recloom.embedding import EmbeddingCollection, Table
+from recloom.models import Blend, field_pairs
 from recloom.models.mixing import fit_mix
 from recloom.models.trees import kernels, statistics
 from recloom.models.trees.boosting import Examples, fit_forest
@@ -165,3 +166,15 @@ def test_with_many_rows_the_mix_is_nearly_a_logistic_regression():
 def test_no_member_counts_against_itself_and_few_rows_change_little():
     assert mixed(5000, np.array([1, -0.5]), 0)[0][1] == 0
     assert mixed(10, np.array([1, 0]), 0)[0][:2] == pytest.approx([0.5, 0.5], abs=0.2)
+
+
+def test_the_same_features_stay_paired_when_a_table_has_grown():
+    def blend(last_rows):
+        sizes = [5] * 64 + [last_rows]
+        return Blend(EmbeddingCollection(Table(f"t{n}", x, 4) for n, x in enumerate(sizes)), 0)
+
+    before, after = blend(2), blend(9)
+    assert before.paired.tolist() != after.paired.tolist()
+    dense = {key: x for key, x in before.state_dict().items() if "embeddings" not in key}
+    after.load_state_dict(dense, strict=False)
+    assert after.paired.tolist() == list(range(64))

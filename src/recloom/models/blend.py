@@ -53,7 +53,8 @@ class Blend(nn.Module):
         rows = [operator.tables[table].rows for table in operator.feature_table_map]
         paired = sorted(sorted(range(len(rows)), key=lambda place: -rows[place])[:_MOST_PAIRED])
         count = len(paired)
-        self.register_buffer("paired", torch.tensor(paired), persistent=False)
+        # It is saved, because tables grow from day to day and the pairs' weights go by its order.
+        self.register_buffer("paired", torch.tensor(paired))
         others = [[float(row != column) for column in range(count)] for row in range(count)]
         self.register_buffer("off_diagonal", torch.tensor(others), persistent=False)
         # The more features share an error, the smaller the part that each should take of it.
