@@ -63,7 +63,9 @@ class Dataset:
         with contextlib.closing(Spool(cache)) as spool:
             for chunk, targets, held in self._divided(left_out):
                 kept = learner.add(chunk, targets, ~held)
-                if (is_whole := is_whole and kept is not None) and kept is not None:
+                if kept is None:
+                    is_whole = False
+                elif is_whole:
                     names = list(kept)
                     spool.append([[held, *targets], *kept.values()])
             encoder = learner.finish()

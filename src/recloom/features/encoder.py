@@ -132,15 +132,14 @@ class Encoder:
 
     def count_unseen(self, rows: Rows, *, before_refit: bool = False) -> dict[str, tuple[int, int]]:
         """For each column with a vocabulary, count its ids and those that have no row."""
-        counts = {}
+        counts, limits = {}, self.shape.early_rows if before_refit else self.shape.table_rows
         inputs = [*rows.ids.T, *(ids for ids, _ in rows.lists)]
         for feature, ids in zip(self.features.values(), inputs, strict=True):
-            if len(ids) and feature.table in self.shape.early_rows:
-                limit = (self.shape.early_rows if before_refit else self.shape.table_rows)[
-                    feature.table
-                ]
+            if len(ids) and (table := feature.table) in self.shape.early_rows:
                 parts = np.split(ids, range(_COUNTED_AT_ONCE, len(ids), _COUNTED_AT_ONCE))
-                unseen = sum(np.count_nonzero((part == 0) | (part >= limit)) for part in parts)
+                unseen = sum(
+                    np.count_nonzero((part == 0) | (part >= limits[table])) for part in parts
+                )
                 counts[feature.column] = len(ids), int(unseen)
         return counts
 

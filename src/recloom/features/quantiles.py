@@ -63,7 +63,7 @@ class Quantiles:
         middles = values[:-1] / 2 + values[1:] / 2
         coarse = min(bins, max(len(sample) // _ROWS_PER_BIN, _MIN_BINS))
         sizes = coarse, min(len(sample) // _ROWS_PER_FINE_BIN, _FINE_BINS)
-        edges, fine = (_edges(middles, counts, max(size, 1)) for size in sizes)
+        edges, fine = (bin_edges(middles, counts, max(size, 1)) for size in sizes)
         if len(values) > max(bins, 1):
             values = np.unique(ordered[np.linspace(0, len(ordered) - 1, 257).astype(int)])
         below, through = ordered.searchsorted(values), ordered.searchsorted(values, "right")
@@ -100,7 +100,8 @@ class Quantiles:
         return ranks, bins[0], bins[1]
 
 
-def _edges(middles: Floats, counts: NDArray[np.int64], bins: int) -> Floats:
+def bin_edges(middles: Floats, counts: NDArray[np.int64], bins: int) -> Floats:
+    """Choose among the points between sorted values, which occur so often, for even bins."""
     if len(counts) <= bins:
         return middles
     # A value that fills many bins, as 0 often does, keeps one; the rest go to the others.

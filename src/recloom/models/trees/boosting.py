@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from recloom.features.quantiles import bin_edges
 from recloom.models.trees.forest import Forest
 from recloom.models.trees.kernels import NO_SPLIT, add_trees, grow
 from recloom.models.trees.statistics import choose_statistics, training_columns
@@ -49,18 +50,7 @@ class _Binned:
         for place, column in enumerate(values[:: len(values) // _BINNED_ROWS + 1].T):
             distinct, counts = np.unique(column, return_counts=True)
             most = _FINE_BINS if place < fine else _COARSE_BINS
-            # A value that would fill many bins keeps one.
-            mass = np.minimum(counts, len(column) / most).cumsum()
-            cuts = np.arange(len(distinct) - 1)
-            if len(distinct) > most:
-                cuts = cuts[
-                    np.unique(
-                        mass.searchsorted(np.linspace(0, mass[-1], most + 1)[1:-1]).clip(
-                            max=cuts[-1]
-                        )
-                    )
-                ]
-            self.edges.append(distinct[cuts] / 2 + distinct[cuts + 1] / 2)
+            self.edges.append(bin_edges(distinct[:-1] / 2 + distinct[1:] / 2, counts, most))
         self.sizes = np.array([len(edges) + 1 for edges in self.edges], np.uint32)
 
     def of(self, values: Array) -> Array:
