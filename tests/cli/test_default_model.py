@@ -172,3 +172,15 @@ def test_a_client_that_looks_cells_up_as_written_finds_whole_floats(recloom, tmp
     result = subprocess.run([sys.executable, client, bundle, data], capture_output=True, check=True)
     scores = np.array(result.stdout.split()[1:], float)
     np.testing.assert_allclose(scores, Scorer(bundle).score(frame)["y"], atol=1e-5)
+
+
+def test_predictions_name_their_rows(recloom, tmp_path):
+    frame = pd.DataFrame({"y": np.arange(600.0), "x": np.arange(600) % 7})
+    frame.loc[::5, "y"] = None
+    frame[:250].to_csv(tmp_path / "a.csv", index=False)
+    frame[250:].to_parquet(tmp_path / "b.parquet", index=False)
+    options = "--label=y", "--model=lr", "--epochs=1", "--set=run.predictions=true"
+    recloom("train", tmp_path / "a.csv", tmp_path / "b.parquet", *options, "--out", tmp_path / "r")
+    scored = pd.read_parquet(tmp_path / "r" / "predictions.parquet")
+    assert scored["row"].tolist() == scored["y_target"].tolist()
+    assert scored["row"].max() > 500

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -103,6 +104,15 @@ def test_plain_lines_are_divided_as_python_would(rows, data):
     columns = split_plain(block, ",", 3, positions)
     assert [x.to_pylist() for x in columns] == [[row[at] for row in rows] for at in positions]
     assert split_plain(b"a,b\n" + block + b"a,b,c,d\n", ",", 3, positions) is None
+
+
+@pytest.mark.parametrize(("width", "longest"), [(2, 0), (3, 1), (40, 9), (5, 150)])
+def test_many_plain_lines_are_divided_as_python_would(width, longest):
+    lengths = np.random.default_rng(0).integers(longest + 1, size=(333, width))
+    rows = [[f"{n}{row}x".ljust(n, "y")[:n] for n in own] for row, own in enumerate(lengths)]
+    block = "".join("\t".join(row) + "\n" for row in rows).encode()
+    columns = split_plain(block, "\t", width, range(width))
+    assert [x.to_pylist() for x in columns] == [[*x] for x in zip(*rows, strict=True)]
 
 
 def test_parquet(tmp_path):

@@ -14,11 +14,12 @@ from recloom.features.forgetting import Forgetting, without_late_ids
 from recloom.features.inference import guess_role
 from recloom.features.labels import TargetReader
 from recloom.features.roles.catalog import Column
-from recloom.features.roles.numbers import _whole_numbers
 from recloom.features.rows import Chain, joined
 from recloom.features.sample import ColumnSample
 from recloom.features.sampling import windows_of
 from recloom.features.settings import EncodingSettings
+from recloom.features.vocabulary import Vocabulary
+from recloom.features.whole_numbers import Numbering, whole_numbers
 from recloom.job.batches import Loader
 from recloom.job.config.sections import DataSettings
 from recloom.tasks.catalog import Label
@@ -156,6 +157,16 @@ def test_a_windowed_pass_has_every_row_and_resumes_at_any_batch(data, monkeypatc
 
 @given(st.lists(st.floats() | st.integers(-(2**54), 2**54).map(float), max_size=30))
 def test_whole_numbers_are_spelt_as_python_spells_them(amounts):
-    whole, ids = _whole_numbers(np.array(amounts, float))
+    whole, ids = whole_numbers(np.array(amounts, float))
     assert whole.tolist() == [x.is_integer() and abs(x) <= 2**53 for x in amounts]
     assert ids.to_pylist() == [str(int(x)) for x in np.array(amounts)[whole]]
+
+
+@given(st.lists(st.lists(st.floats() | st.integers(-3, 5000).map(float)), max_size=4))
+def test_amounts_are_numbered_in_the_order_in_which_they_first_come(chunks):
+    numbering, known = Numbering(Vocabulary().add), {}
+    for amounts in chunks * 2:
+        whole = [x.is_integer() and abs(x) <= 2**53 for x in amounts]
+        pairs = zip(amounts, whole, strict=True)
+        expected = [known.setdefault(x, len(known) + 1) if is_id else 0 for x, is_id in pairs]
+        assert numbering(np.array(amounts, float)).tolist() == expected

@@ -5,6 +5,7 @@ from typing import Any
 
 import numba
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 types: Any = numba.types  # its annotations lack the pointer types
@@ -67,6 +68,33 @@ def _call(typing: Any, routine: Any, values: Any) -> Codegen:
     return types.void(types.int64, values), codegen
 
 
+def _prefetch(typing: Any, address: Any) -> Codegen:
+    """`prefetch(address)`: start reading a cache line. Any address is harmless."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        byte, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [byte, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], byte), word(0), word(3), word(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), codegen
+
+
+def _count_bits(typing: Any, bits: Any) -> Codegen:
+    """`count_bits(bits)`: how many are set."""
+    return types.int64(types.int64), lambda _, builder, __, given: builder.ctpop(given[0])
+
+
+def _lowest_bit(typing: Any, bits: Any) -> Codegen:
+    """`lowest_bit(bits)`: the place of the lowest that is set, or 64."""
+    zero_is_poison = ir.IntType(1)(0)
+    return types.int64(types.int64), lambda _, builder, __, x: builder.cttz(x[0], zero_is_poison)
+
+
+prefetch = intrinsic(_prefetch)
+count_bits = intrinsic(_count_bits)
+lowest_bit = intrinsic(_lowest_bit)
 pointer = intrinsic(_pointer)
 record = intrinsic(_record)
 fetch_add = intrinsic(prefer_literal=True)(_fetch_add)

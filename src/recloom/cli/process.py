@@ -5,12 +5,9 @@ import gc
 import importlib
 import os
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
-_SWITCH_SECONDS, _SPINS = 2e-4, 5000
+_SPINS = 5000
 
 
 def load(module: str) -> None:
@@ -25,29 +22,21 @@ def load(module: str) -> None:
         gc.enable()
 
 
+def skip_unused_imports() -> None:
+    """Numba imports SciPy, for a fifth of a second, to learn whether `np.correlate` has BLAS."""
+    if "scipy" not in sys.modules:
+        sys.modules["scipy"] = None  # type: ignore[assignment]
+        try:
+            load("numba.np.arraymath")
+        finally:
+            del sys.modules["scipy"]
+
+
 def keep_freed_memory() -> None:
     """malloc would return a step's activations to the system, and fault them in for the next."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
         mallopt(_TRIM_THRESHOLD, 512 << 20)
-
-
-@contextmanager
-def loading(module: str) -> Iterator[None]:
-    """Import a module on another thread, while the block does work that mostly frees the GIL."""
-
-    def quietly() -> None:
-        with suppress(Exception):  # It recurs, and is reported, when the module is needed.
-            load(module)
-
-    interval, thread = sys.getswitchinterval(), threading.Thread(target=quietly)
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    thread.start()
-    try:
-        yield
-    finally:
-        thread.join()
-        sys.setswitchinterval(interval)
 
 
 def share_the_cores() -> None:

@@ -13,7 +13,7 @@ from recloom.cli.arguments import (
     TrustCode,
     ValidationFiles,
 )
-from recloom.cli.process import load, share_the_cores
+from recloom.cli.process import load, share_the_cores, skip_unused_imports
 from recloom.errors import UserError
 from recloom.models.catalog import DEFAULT_MODEL, MODELS
 
@@ -68,6 +68,7 @@ def train(
 ) -> None:
     """Train a model, and keep the best one in a new folder."""
     share_the_cores()
+    skip_unused_imports()
     load("recloom.cli.train_progress")
     from recloom.artifact.run_folder import check_run_folder
     from recloom.cli.train_progress import run_training

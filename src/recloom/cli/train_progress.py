@@ -16,8 +16,7 @@ from recloom.artifact import layout
 from recloom.artifact.manifest import RunManifest
 from recloom.artifact.run_folder import has_checkpoint, is_run
 from recloom.cli import output
-from recloom.cli.process import keep_freed_memory, load, loading
-from recloom.data.files import expand
+from recloom.cli.process import keep_freed_memory, load
 from recloom.errors import UserError
 from recloom.features.roles.catalog import ROLES
 from recloom.job.config.stages import Config
@@ -28,17 +27,15 @@ from recloom.job.training.job import TrainingJob
 if TYPE_CHECKING:
     from recloom.sharding import Plan
 
-_LONG_BYTES = 20_000_000
-
 
 class _Listener:
     def __init__(self, begun: bool) -> None:
         self._begun = begun
         self.stop_spinner: Callable[[], None] = lambda: None
+        self.is_spinning = False
 
     def reading(self) -> AbstractContextManager[object]:
-        self.stop_spinner()
-        return output.working("Reading the data")
+        return nullcontext() if self.is_spinning else output.working("Reading the data")
 
     def on_inputs(self, inputs: Inputs) -> None:
         if not self._begun:
@@ -88,12 +85,8 @@ def run_training(
         ["recloom", "train", "--resume", "--out", str(out), *["--trust-code"] * trust_code]
     )
     again = f"torchrun ... -m {again}" if job.place.by_torchrun else again
-    # With a large log, PyTorch loads while that is read. A small one shows its mistakes sooner.
-    files = expand(config.data.train) if job.place.meeting is None else []
-    is_long = sum(file.path.stat().st_size for file in files) > _LONG_BYTES
-    with loading("recloom.job.training.session") if is_long else nullcontext():
-        job.open_early()
     with job.started(), output.working("Encoding the data", shown=leads) as listener.stop_spinner:
+        listener.is_spinning = True
         load("recloom.job.training.session")
         from recloom._distributed.group import TOLD
         from recloom.job.training import session

@@ -33,6 +33,7 @@ class Chunk:
     # The decimal mark that the file's first rows show, or nothing if that would be a guess. It only
     # prompts a warning, since a cell's value must not depend on its neighbours.
     file_decimal: str = "."
+    numbers: NDArray[np.int64] | None = None  # These are the rows' places in the input, from 0.
 
     def __len__(self) -> int:
         return int(self.batch.num_rows)
@@ -41,7 +42,12 @@ class Chunk:
         if rows.all():
             return self
         place, kept = self.place, np.flatnonzero(rows)
-        return replace(self, batch=self.batch.filter(rows), place=lambda row: place(int(kept[row])))
+        return replace(
+            self,
+            batch=self.batch.filter(rows),
+            place=lambda row: place(int(kept[row])),
+            numbers=None if self.numbers is None else self.numbers[kept],
+        )
 
     def with_column(self, name: str, values: pa.Array) -> "Chunk":
         """Give the same rows, with these values as their only column."""

@@ -20,9 +20,10 @@ def _tally(numbers: Integers, training: NDArray[np.bool_], tallies: Integers, me
     """
     for index in range(len(numbers)):
         number = np.uint64(numbers[index])
-        if training[index] and not tallies[number, 0]:
+        if training[index] and not tallies[number, 0] and numbers[index]:
             tallies[number, 2], met = met, met + 1
         tallies[number, np.uint64(not training[index])] += 1
+    tallies[0] = 0
     return met
 
 
@@ -44,10 +45,19 @@ class Census:
 
     def count(self, ids: pa.Array, training: NDArray[np.bool_]) -> Integers:
         """Give the ids' numbers."""
-        numbers, training = self._ids.add(ids), np.require(training, np.bool_, ["C", "W"])
-        self._tallies = grown(self._tallies, self._ids.rows)
-        self.trained = _tally(numbers, training, self._tallies, self.trained)
+        self.tally(numbers := self.number(ids), training)
         return numbers
+
+    def number(self, ids: pa.Array) -> Integers:
+        """Give the ids' numbers, without counting them."""
+        numbers = self._ids.add(ids)
+        self._tallies = grown(self._tallies, self._ids.rows)
+        return numbers
+
+    def tally(self, numbers: Integers, training: NDArray[np.bool_]) -> None:
+        """Count ids by their numbers. A 0 is no id."""
+        training = np.require(training, np.bool_, ["C", "W"])
+        self.trained = _tally(numbers, training, self._tallies, self.trained)
 
     def familiar_share(self, min_count: int) -> float:
         """Give the share of the training rows' ids that are frequent enough for a row."""

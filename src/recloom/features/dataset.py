@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -129,13 +129,13 @@ class Dataset:
     def _divided(self, left_out: _LeftOut) -> Iterator[tuple[Chunk, Targets, Mask]]:
         """Give the labelled rows, their targets, and which are held out."""
         seen = 0  # Only labelled rows are numbered, so blank ones cannot change the split.
-        for source in (*self.train, *self.valid):
-            for chunk, targets, blank in self._read([source], left_out.skipped):
+        for sources in (self.train, self.valid):
+            for chunk, targets, blank in self._read(sources, left_out.skipped):
                 left_out.unlabelled += blank
                 if not len(chunk):
                     continue
                 if self.valid:
-                    held = np.full(len(chunk), source in self.valid)
+                    held = np.full(len(chunk), sources is self.valid)
                 else:
                     held = self._holds_out(chunk, seen)
                 seen += len(chunk)
@@ -153,8 +153,10 @@ class Dataset:
                 role.read(chunk)
 
         def parts() -> Iterator[tuple[Chunk, Targets, int]]:
+            first = 0
             for source in sources:
                 for whole in source.chunks(names, skipped):
+                    whole = replace(whole, numbers=np.arange(first, first := first + len(whole)))
                     whole = skipped.readable(whole, read_all)
                     whole = skipped.readable(whole, self.targets.read)
                     chunk, targets = self.targets.read(whole)

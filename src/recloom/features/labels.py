@@ -80,6 +80,8 @@ class TargetReader:
         kept = np.isnan(values).sum(1) < values.shape[1]
         chunk = chunk.only(kept)
         targets = Targets.none(len(chunk))._replace(labels=values[kept])
+        if chunk.numbers is not None:
+            targets = targets._replace(places=chunk.numbers[:, None])
         if self.weight:
             weights = read_weights(chunk, self.weight, self.weight_decimal)
             targets = targets._replace(weights=weights[:, None])

@@ -7,23 +7,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recloom._native.compiler import loop
+from recloom._native.intrinsics import pointer
 
 Floats = NDArray[np.float64]
 
+_IN_STEP = 256
 _FINE_BINS, _MIN_BINS = 255, 8
 _ROWS_PER_BIN, _ROWS_PER_FINE_BIN = 500, 100  # with fewer, a bin learns noise
 
 
 @loop
 def _count_below(edges: Floats, numbers: Floats, counts: NDArray[np.int64]) -> None:
-    """`np.searchsorted` without branches. Each halving goes over all numbers, so none waits."""
-    counts[:], size = 0, len(edges)
-    while size:
-        half = max(size >> 1, 1)
-        for index in range(len(numbers)):
-            edge = edges[np.uint64(counts[index] + half - 1)]
-            counts[index] += half * (edge < numbers[index])
-        size -= half
+    """`np.searchsorted` without branches. Several searches go in step, so that none waits."""
+    known = pointer(edges.ctypes.data, np.float64)
+    for first in range(0, len(numbers), _IN_STEP):
+        own = pointer(numbers.ctypes.data + 8 * first, np.float64)
+        below = pointer(counts.ctypes.data + 8 * first, np.int64)
+        size, count = len(edges), min(_IN_STEP, len(numbers) - first)
+        counts[first : first + count] = 0
+        while size:
+            half = max(size >> 1, 1)
+            for index in range(count):
+                # A comparison would be compiled into a jump, which cannot be predicted.
+                gap = np.float64(known[below[index] + half - 1] - own[index])
+                below[index] += half & (gap.view(np.int64) >> 63)
+            size -= half
 
 
 @loop
@@ -78,6 +86,7 @@ class Quantiles:
         the `values`, that one's rank, and the slope of the ranks up to it.
         """
         points = np.unique(np.concatenate([self.values, self.edges, self.fine_edges]))
+        points += 0.0  # The search goes by the sign of a difference, which -0.0 would turn.
         coarse, fine, high = (
             np.append(0, own.searchsorted(points, "right"))
             for own in (self.edges, self.fine_edges, self.values)

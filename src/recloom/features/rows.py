@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recloom._native.compiler import loop
+from recloom._native.intrinsics import prefetch
 from recloom.data.cache import ArrayWriter, map_arrays, release
 from recloom.features.sampling import shuffled
 
 Integers = NDArray[np.signedinteger[Any]]
 
-_MAPPED_ROWS = 250_000
-_RECTANGLES = ("dense", "ids", "labels", "weights", "groups")
+_MAPPED_ROWS, _AHEAD = 250_000, 8
+_RECTANGLES = ("dense", "ids", "labels", "weights", "groups", "places")
 
 
 @loop
@@ -28,6 +29,27 @@ def _copy_lists(ids: Integers, starts: Integers, offsets: Integers, taken: Integ
         for step in range(length):
             taken[np.uint64(first + step)] = ids[np.uint64(start + step)]
     return True
+
+
+@loop
+def _copy_rows(source: NDArray[np.int32], rows: Integers, taken: NDArray[np.int32]) -> None:
+    width, last = source.shape[1], len(rows) - 1
+    for index in range(len(rows)):
+        coming = source.ctypes.data + 4 * width * rows[min(index + _AHEAD, last)]
+        for step in range(0, min(4 * width, 1024) + 63, 64):
+            prefetch(coming + step)
+        row, copy = source[rows[index]], taken[index]
+        for column in range(width):
+            copy[column] = row[column]
+
+
+def _take_rows(array: NDArray[Any], rows: Integers) -> NDArray[Any]:
+    """Do as `take`, which waits for each row of a shuffle before it asks for the next."""
+    taken, source = np.empty((len(rows), array.shape[1]), array.dtype), array.view()
+    if taken.size:
+        source.flags.writeable = False
+        _copy_rows(np.ascontiguousarray(source).view(np.int32), rows, taken.view(np.int32))
+    return taken
 
 
 def _take_lists(ids: Integers, offsets: Integers, rows: Integers) -> tuple[Integers, Integers]:
@@ -46,11 +68,12 @@ class Targets(NamedTuple):
     labels: NDArray[np.float32]
     weights: NDArray[np.float32]
     groups: NDArray[np.int64]
+    places: NDArray[np.int64]  # These are in the input.
 
     @classmethod
     def none(cls, rows: int) -> "Targets":
-        nothing = np.empty((rows, 0), np.float32)
-        return cls(nothing, nothing, np.empty((rows, 0), np.int64))
+        floats, integers = np.empty((rows, 0), np.float32), np.empty((rows, 0), np.int64)
+        return cls(floats, floats, integers, integers)
 
 
 @dataclass(frozen=True)
@@ -63,6 +86,7 @@ class Rows:
     labels: NDArray[np.float32]
     weights: NDArray[np.float32]
     groups: NDArray[np.int64]
+    places: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.dense)
@@ -77,6 +101,7 @@ class Rows:
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Rows":
         count = sum(name.startswith("list") for name in arrays)
         lists = [(arrays[f"list{n}"], arrays[f"offsets{n}"]) for n in range(count)]
+        arrays = {"places": Targets.none(len(arrays["dense"])).places, **arrays}  # as in format 1
         return cls(lists=lists, **{name: arrays[name] for name in _RECTANGLES})
 
     @classmethod
@@ -85,10 +110,10 @@ class Rows:
         return cls.from_arrays(map_arrays(folder, check=check))
 
     def take(self, rows: Integers) -> "Rows":
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
+            raise IndexError(f"There are only {len(self)} rows.")
         lists = [_take_lists(ids, offsets, rows) for ids, offsets in self.lists]
-        return Rows(
-            lists=lists, **{name: getattr(self, name).take(rows, 0) for name in _RECTANGLES}
-        )
+        return Rows(lists=lists, **{x: _take_rows(getattr(self, x), rows) for x in _RECTANGLES})
 
     def sample(self, count: int) -> "Rows":
         """Take at most so many rows, at random but in order, with few in memory meanwhile."""

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from recloom.data.cells.ids import is_list, split
 from recloom.data.cells.numbers import NUMBER_PATTERN, plain_numbers
-from recloom.data.cells.text import as_text, decoded, is_missing, matches, read_text
+from recloom.data.cells.text import as_text, decoded, is_missing, kinds_of_bytes, matches, read_text
 from recloom.data.cells.times import is_time
 from recloom.data.chunk import Chunk, Mask, Skipped
 from recloom.data.mixed import is_mixed
@@ -156,7 +156,9 @@ class Sample:
 def _first_word(values: pa.Array) -> str | None:
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return None
-    if values.type == pa.large_string() and plain_numbers(values) is not None:
+    if values.type == pa.large_string() and (
+        not kinds_of_bytes(values) or plain_numbers(values) is not None
+    ):
         return None
     text = pc.unique(as_text(values))
     words = text.filter(~matches(text, NUMBER_PATTERN) & ~is_missing(text))

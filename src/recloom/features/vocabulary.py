@@ -11,7 +11,16 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from recloom._native.compiler import loop
+from recloom._native.intrinsics import helper, prefetch
 from recloom.data.buffers import Bytes, Integers, buffers_of, load_word
+
+_AHEAD = 16
+
+
+@helper
+def _scattered(key: int) -> int:
+    code = key * 0x2545F4914F6CDD1D
+    return ((code ^ (code >> 32)) * 0x2545F4914F6CDD1D) >> 24
 
 
 @loop
@@ -42,12 +51,13 @@ def _find(
             for position in range(begin, end):
                 key ^= np.int64(data[position]) << 8 * (position - begin)
         numbers[index] = key
-    mask = len(slots) - 2
+    mask, last = len(slots) - 2, len(numbers) - 1
     for index in range(len(numbers)):
+        coming = _scattered(numbers[np.uint64(min(index + _AHEAD, last))])
+        prefetch(slots.ctypes.data + 8 * ((coming + 2) & mask))
         key = numbers[index]
         begin, length = offsets[index], offsets[index + 1] - offsets[index]
-        code = key * 0x2545F4914F6CDD1D
-        slot = ((code ^ (code >> 32)) * 0x2545F4914F6CDD1D) >> 24
+        slot = _scattered(key)
         while True:
             slot = (slot + 2) & mask
             entry = slots[np.uint64(slot + 1)]

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     labels: torch.Tensor  # [rows, tasks]; NaN where missing
     weights: torch.Tensor | None
     groups: torch.Tensor | None
+    places: Integers | None = None  # These say where the rows are in the input.
 
 
 def _as_batch(rows: Rows, keys: Sequence[str], offset_dtype: str) -> Batch:
@@ -42,7 +43,7 @@ def _as_batch(rows: Rows, keys: Sequence[str], offset_dtype: str) -> Batch:
         torch.from_numpy(x[:, 0]) if x.shape[1] else None for x in (rows.weights, rows.groups)
     )
     dense, labels = torch.from_numpy(rows.dense), torch.from_numpy(rows.labels)
-    return Batch(dense, sparse, labels, weights, groups)
+    return Batch(dense, sparse, labels, weights, groups, rows.places.ravel())
 
 
 def _joined(parts: list[Integers]) -> Integers:

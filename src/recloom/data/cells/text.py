@@ -8,6 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from recloom._native.compiler import loop
+from recloom.data.buffers import Bytes, buffers_of
 from recloom.data.chunk import Chunk
 from recloom.data.mixed import is_mixed, unmixed
 
@@ -20,6 +22,7 @@ MISSING_WORDS = (
     *("", "na", "n/a", "<na>", "nan", "nat", "null", "none", "?", "\\n"),
     *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),  # from spreadsheets
 )
+SMALL_LETTERS, CAPITALS, OTHERS = 1, 2, 4
 MINUS_SIGN = "\N{MINUS SIGN}"
 _MISSING = pa.array(MISSING_WORDS, pa.large_string())
 _LONGEST_MISSING = max(map(len, MISSING_WORDS))
@@ -47,9 +50,9 @@ def as_text(values: pa.Array, spelling: int = SPELLING) -> pa.Array:
     text = values if values.type == pa.large_string() else values.cast(pa.large_string())
     text = text.fill_null("") if text.null_count else text
     # One look at all the bytes usually shows that no cell needs the work below.
+    if not (kinds := kinds_of_bytes(text)) & OTHERS:
+        return _lower_booleans(text, content_of(text)) if kinds & CAPITALS else text
     content = content_of(text)
-    if content.isalnum():
-        return _lower_booleans(text, content)
     text = _lower_booleans(pc.utf8_trim_whitespace(text), content)
     if b".0" in content:
         text = pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
@@ -114,13 +117,30 @@ def _lower_booleans(text: pa.Array, content: bytes) -> pa.Array:
     return pc.if_else(pc.is_in(text, _BOOLEANS), pc.utf8_lower(text), text)
 
 
+def _bytes_of(text: pa.Array) -> Bytes:
+    data, offsets = buffers_of(text)
+    return data[offsets[0] : offsets[-1]]
+
+
 def content_of(text: pa.Array) -> bytes:
     """The bytes of all the cells of a `large_string` array."""
-    _, offsets, data = text.buffers()
-    if data is None or not len(text):
-        return b""
-    bounds = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
-    return bytes(memoryview(data)[bounds[0] : bounds[-1]])
+    return _bytes_of(text).tobytes()
+
+
+@loop
+def _kinds(data: Bytes) -> int:
+    kinds = np.uint8(0)
+    for byte in data:
+        digit, small = np.uint8(byte - 0x30) < 10, np.uint8(byte - 0x61) < 26
+        other = not (digit | small | (np.uint8(byte - 0x41) < 26))
+        kind = OTHERS if other else SMALL_LETTERS if small else 0 if digit else CAPITALS
+        kinds = np.uint8(kinds | kind)
+    return int(kinds)
+
+
+def kinds_of_bytes(text: pa.Array) -> int:
+    """Give the flags of all that the cells hold besides ASCII's digits."""
+    return int(_kinds(_bytes_of(text)))
 
 
 def rounded_floats(values: pa.Array) -> NDArray[np.bool_] | None:
@@ -137,7 +157,7 @@ def rounded_floats(values: pa.Array) -> NDArray[np.bool_] | None:
 
 def rounded_text(text: pa.Array) -> NDArray[np.bool_] | None:
     """Say the same of ids that a spreadsheet has written with an exponent."""
-    if b"+" not in content_of(text):
+    if not kinds_of_bytes(text) & OTHERS or b"+" not in content_of(text):
         return None
     lost = matches(text, r"^-?\d\.\d+[eE]\+(1[5-9]|[2-9]\d)$")
     return lost if lost.any() else None
@@ -147,7 +167,7 @@ def is_missing(text: pa.Array) -> NDArray[np.bool_]:
     if text.type == pa.large_string() and not text.null_count:
         # Most columns are all digits, or ids that are longer than any of the words.
         lengths = as_numpy(pc.binary_length(text))
-        if not ((lengths > 0) & (lengths <= _LONGEST_MISSING)).any() or content_of(text).isdigit():
+        if not ((lengths > 0) & (lengths <= _LONGEST_MISSING)).any() or not kinds_of_bytes(text):
             empty: NDArray[np.bool_] = lengths == 0
             return empty
     return as_numpy(pc.is_in(pc.utf8_lower(text), _MISSING))

@@ -7,18 +7,44 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from recloom._native.compiler import loop
-from recloom.data.buffers import Bytes, Integers, load_word, store_word
+from recloom._native.intrinsics import count_bits, lowest_bit, pointer
+from recloom.data.buffers import Bytes, Integers, equal_bytes, load_word, store_word
 
 _LINE_FEED, _TILE_ROWS = 10, 64
 
 
 @loop
-def _find_ends(data: Bytes, delimiter: int, ends: NDArray[np.int32]) -> int:
-    count = np.uint64(1)
-    for position in range(len(data)):
-        ends[count] = position
-        count += np.uint64((data[position] == delimiter) | (data[position] == _LINE_FEED))
-    return int(count) - 1
+def _find_ends(data: Bytes, delimiter: int, ends: NDArray[np.int32]) -> tuple[int, int]:
+    """Give how many cells and lines there are. `ends` may be overrun by 64 entries."""
+    found, cells, lines = pointer(ends.ctypes.data + 4, np.int32), 0, 0
+    whole = len(data) // 64 * 64
+    for start in range(0, whole, 64):
+        breaks = equal_bytes(data, start, _LINE_FEED)
+        marks, place = breaks | equal_bytes(data, start, delimiter), cells
+        cells, lines = cells + count_bits(marks), lines + count_bits(breaks)
+        # Writing too many keeps the number of turns the same for most stretches, and predictable.
+        while place < cells:
+            for step in range(12):
+                found[place + step] = start + lowest_bit(marks)
+                marks &= marks - 1
+            place += 12
+    for position in range(whole, len(data)):
+        found[cells] = position
+        cells += (data[position] == delimiter) | (data[position] == _LINE_FEED)
+        lines += data[position] == _LINE_FEED
+    return cells, lines
+
+
+@loop
+def _measure(data: Bytes, ends: NDArray[np.int32], sizes: NDArray[np.int32]) -> bool:
+    """Add up each column's bytes, and say whether every line has all the columns."""
+    width, is_even = len(sizes), True
+    for first in range(0, len(ends) - 1, width):
+        own = pointer(ends.ctypes.data + 4 * first, np.int32)
+        for column in range(width):
+            sizes[column] += own[column + 1] - own[column] - 1
+        is_even &= data[own[width]] == _LINE_FEED
+    return is_even
 
 
 @loop
@@ -35,20 +61,24 @@ def _gather(
     width = (len(ends) - 1) // rows
     # A few rows at a time go column by column, so that reads and writes both stay in the cache.
     for first in range(0, rows, _TILE_ROWS):
+        count = min(_TILE_ROWS, rows - first)
+        is_near_end = ends[(first + count) * width] + 8 > len(data)
         for column in range(len(positions)):
-            own, start, filled = offsets[column], starts[column], offsets[column, first]
-            for row in range(first, min(first + _TILE_ROWS, rows)):
-                cell, target = np.uint64(row * width + positions[column]), start + filled
-                begin, end = ends[cell] + 1, ends[cell + np.uint64(1)]
-                filled += end - begin
-                own[np.uint64(row + 1)] = filled
-                if end + 8 > len(data):
-                    for step in range(end - begin):
+            cells = pointer(ends.ctypes.data + 4 * (first * width + positions[column]), np.int32)
+            own = pointer(offsets.ctypes.data + 8 * (column * (rows + 1) + first), np.int64)
+            start, filled = starts[column], own[0]
+            for row in range(count):
+                begin, target = cells[row * width] + 1, start + filled
+                length = cells[row * width + 1] - begin
+                filled += length
+                own[row + 1] = filled
+                if is_near_end:
+                    for step in range(length):
                         text[target + step] = data[begin + step]
                     continue
                 store_word(text, target, load_word(data, begin))
                 step = 8
-                while begin + step < end:
+                while step < length:
                     store_word(text, target + step, load_word(data, begin + step))
                     step += 8
 
@@ -57,15 +87,12 @@ def split_plain(
     block: bytes, delimiter: str, width: int, positions: Sequence[int]
 ) -> list[pa.Array] | None:
     """These columns, if every line has `width` cells. Quotes and returns get no attention."""
-    data = np.frombuffer(block, np.uint8)
-    rows, ends = np.count_nonzero(data == _LINE_FEED), np.empty(len(block) + 2, np.int32)
-    ends[0] = -1
-    if not rows or _find_ends(data, ord(delimiter), ends) != rows * width:
+    data, ends = np.frombuffer(block, np.uint8), np.empty(len(block) + 65, np.int32)
+    cells, rows = _find_ends(data, ord(delimiter), ends)
+    ends[0], chosen, sizes = -1, np.array(positions, np.int64), np.zeros(width, np.int32)
+    if not rows or cells != rows * width or not _measure(data, ends := ends[: cells + 1], sizes):
         return None
-    ends, chosen = ends[: rows * width + 1], np.array(positions, np.int64)
-    if (data[ends[width::width]] != _LINE_FEED).any():
-        return None
-    sizes = (np.diff(ends).reshape(rows, width).sum(0, np.int32) - rows)[chosen] + 8
+    sizes = sizes[chosen] + 8
     offsets, text = np.empty((len(chosen), rows + 1), np.int64), np.empty(sizes.sum(), np.uint8)
     # Some of Arrow's functions misread an array whose first offset is not 0.
     offsets[:, 0], starts = 0, sizes.cumsum() - sizes

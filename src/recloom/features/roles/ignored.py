@@ -24,7 +24,7 @@ class Ignored(Role[Section]):
 
     @classmethod
     def guess(cls, sample: ColumnSample) -> Guess | None:
-        if distinct(sample.cells) == 1:
+        if distinct(sample.cells[:100]) == 1 == distinct(sample.cells):
             return Guess(cls.name, "always the same" if sample.cells[0].as_py() else "always empty")
         if _counts_rows(sample.text, sample.rows):
             return Guess(cls.name, "counts the rows")

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from recloom.data.cells.ids import BRACKETS_PATTERN, read_lists, split
 from recloom.data.cells.numbers import NUMBER_PATTERN
-from recloom.data.cells.text import as_numpy, content_of
+from recloom.data.cells.text import OTHERS, as_numpy, content_of, kinds_of_bytes
 from recloom.data.chunk import Chunk
 from recloom.data.names import words_of
 from recloom.features.kinds import Guess
@@ -44,8 +44,9 @@ class List(Lookup[ListOptions]):
     @classmethod
     def guess(cls, sample: ColumnSample) -> Guess | None:
         text = sample.text
-        if (content := content_of(text)).isalnum():
+        if len(text) and not kinds_of_bytes(text) & OTHERS:
             return None
+        content = content_of(text)
         if share(text, r"""^\[?\s*\{\s*["'].*["']\s*:""") > 0.5:
             return Guess(Ignored.name, "nested objects are not supported")
         if share(text, BRACKETS_PATTERN) == 1:

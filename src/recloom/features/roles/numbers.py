@@ -9,8 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recloom._native.compiler import loop
-from recloom.data.buffers import Bytes, Integers
 from recloom.data.cells.numbers import (
     DIGIT_PATTERN,
     GROUPED,
@@ -19,7 +17,7 @@ from recloom.data.cells.numbers import (
     read_numbers,
     shown_mark,
 )
-from recloom.data.cells.text import as_numpy, content_of, matches
+from recloom.data.cells.text import OTHERS, as_numpy, kinds_of_bytes, matches
 from recloom.data.chunk import Chunk, Mask
 from recloom.data.names import is_named_like_a_time, is_named_like_an_id, setting
 from recloom.data.settings import DecimalMark, Section
@@ -31,11 +29,10 @@ from recloom.features.roles.amount import Amount
 from recloom.features.roles.base import Embedding, Encoded, Kept, Role
 from recloom.features.sample import ColumnSample, distinct, holds, share
 from recloom.features.vocabulary import Vocabulary
+from recloom.features.whole_numbers import Numbering, whole_numbers
 
 _RECURRING = 0.7  # Whole numbers may be ids if this share of the rows repeats another row's.
 _CROWDED = 0.9
-_LONGEST_WHOLE = len(str(-(2**53)))
-_MINUS, _ZERO = b"-0"
 _ANY_NUMBER = "|".join([*WRITTEN.values(), NUMBER_PATTERN])
 # Such a number has a currency, a percent sign, or a unit after a fraction.
 _DECORATED_NUMBER = r"^-?(\p{Sc} ?[\d.,]+|[\d.,]+ ?[\p{Sc}%]|\d+[.,]\d+ ?\pL{1,4})$"
@@ -89,22 +86,22 @@ class Number(Amount[NumberOptions]):
             known := earlier.tables.get(self.column), Vocabulary
         ):
             self._census = Census(known)
+        self._numbering = None if self._census is None else Numbering(self._census.number)
 
     def count(self, chunk: Chunk, training: Mask) -> Kept:
         [amounts], census = super().count(chunk, training), self._census
-        if census is None:
+        if census is None or self._numbering is None:
             return [amounts]
-        whole, ids = _whole_numbers(amounts)
-        numbers = np.zeros(len(amounts), np.int32)
-        numbers[whole] = census.count(ids, training[whole])
-        has_others = (training & ~whole & ~np.isnan(amounts)).any()
+        census.tally(numbers := self._numbering(amounts), training)
+        has_others = (training & (numbers == 0) & ~np.isnan(amounts)).any()
         if not self._is_decided and (has_others or census.trained > self.settings.max_vocabulary):
-            self._census = None
-        return [amounts, numbers]
+            self._census = self._numbering = None
+        return [amounts, numbers.astype(np.int32)]
 
     def learn(self, sample: pa.Array, earlier: Self | None) -> None:
         super().learn(sample, earlier)
-        census, self._census, quantiles = self._census, None, self.quantiles
+        census, quantiles = self._census, self.quantiles
+        self._census = self._numbering = None
         if census is None:
             return
         bins = max(len(quantiles.edges), len(quantiles.fine_edges)) + 1
@@ -126,7 +123,7 @@ class Number(Amount[NumberOptions]):
         encoded = self.encode_amounts(amounts := self.read(chunk))
         if self.column not in self.tables:
             return encoded
-        (whole, ids), rows = _whole_numbers(amounts), np.zeros(len(amounts), np.int32)
+        (whole, ids), rows = whole_numbers(amounts), np.zeros(len(amounts), np.int32)
         rows[whole] = self.tables[self.column].look_up(ids)
         return encoded._replace(ids=[rows, *encoded.ids])
 
@@ -137,35 +134,9 @@ class Number(Amount[NumberOptions]):
         return encoded._replace(ids=[self._rows.take(kept[1]), *encoded.ids])
 
 
-def _whole_numbers(amounts: Floats) -> tuple[Mask, pa.Array]:
-    """Say which amounts are whole, and spell those as ids are spelt."""
-    count, amounts = len(amounts), np.require(amounts, np.float64, ["C", "W"])
-    whole, offsets = np.empty(count, np.bool_), np.empty(count + 1, np.int64)
-    found = _spell(amounts, whole, offsets, text := np.empty(_LONGEST_WHOLE * count, np.uint8))
-    return whole, pa.LargeStringArray.from_buffers(found, pa.py_buffer(offsets), pa.py_buffer(text))
-
-
-@loop
-def _spell(amounts: Floats, whole: Mask, offsets: Integers, text: Bytes) -> int:
-    found = end = offsets[0] = 0
-    for index, amount in enumerate(amounts):
-        whole[index] = abs(amount) <= 2.0**53 and amount == np.int64(amount)
-        if whole[index]:
-            rest, ten = np.uint64(abs(amount)), np.uint64(10)
-            text[end], begin, limit = _MINUS, end + (amount < 0), ten
-            end = begin + 1
-            while limit <= rest:
-                end, limit = end + 1, limit * ten
-            for place in range(end - 1, begin - 1, -1):
-                text[np.uint64(place)], rest = _ZERO + np.uint8(rest % ten), rest // ten
-            found += 1
-            offsets[found] = end
-    return found
-
-
 def _written_number(name: str, text: pa.Array, semicolons: bool) -> Guess | None:
     """Recognise numbers as people write them. Where they are ambiguous, the user must choose."""
-    if content_of(text).isalnum():
+    if not kinds_of_bytes(text) & OTHERS:
         return None
     if share(text[:100], DIGIT_PATTERN) < 0.5 or not share(text, r"[^\w.+-]|\.\d+[.\pL]"):
         return None
@@ -197,11 +168,13 @@ def _written_number(name: str, text: pa.Array, semicolons: bool) -> Guess | None
 
 
 def _plain_number(name: str, text: pa.Array, word: str | None) -> Guess | None:
-    if content_of(text).isdigit():
+    if not kinds_of_bytes(text):
         numeric = np.ones(len(text), np.bool_)
     else:
         encoded = pc.dictionary_encode(text)
         numeric = matches(encoded.dictionary, NUMBER_PATTERN)[as_numpy(encoded.indices)]
+    if numeric.sum() < 0.5 * len(text) and distinct(text.filter(~numeric)[:1000]) > 3:
+        return None  # The checks below would come to the same, but slowly.
     numbers, words = text.filter(numeric), text.filter(~numeric)
     values = as_numpy(numbers.cast(pa.float64()))
     whole = (values == np.floor(values)).all()
@@ -216,7 +189,7 @@ def _plain_number(name: str, text: pa.Array, word: str | None) -> Guess | None:
         return None
     if whole:
         spelt_like_ids = r"^0\d|^\d+[eE]\d" + ("" if is_named_like_a_time(name) else r"|\d{16}")
-        if is_named_like_an_id(name) or share(numbers, spelt_like_ids):
+        if is_named_like_an_id(name) or share(pc.unique(numbers), spelt_like_ids):
             return None
         if word is not None and (distinct(numbers) < 20 or re.search(r"\d", word)):
             return None

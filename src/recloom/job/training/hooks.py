@@ -35,15 +35,16 @@ class JobHooks:
         profiled = replace(USUAL_STEPS, active=run.profile_steps) if run.profile else None
         headlines = [f"{task.column}/{task.headline}" for task in tasks]
         curved = [task.column for task in tasks if task.gives_probabilities]
+        predictions = train.Predictions(
+            folder / layout.PREDICTIONS, metric, mode=mode, ids=lambda batch: {"row": batch.places}
+        )
         hooks = [
             train.ProgressBar(),
             train.ModelSummary() if run.summary else None,
             train.LogLines(dict.fromkeys(["loss", *headlines, metric])),
             train.NonFiniteGuard(),
             train.History(folder / layout.HISTORY, every=run.log_every),
-            train.Predictions(folder / layout.PREDICTIONS, metric, mode=mode)
-            if run.predictions
-            else None,
+            predictions if run.predictions else None,
             train.WeightAverage(training.average_decay) if training.average_decay else None,
             train.EarlyStopping(metric, mode=mode, patience=training.patience),
             self.best,

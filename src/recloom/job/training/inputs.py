@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +33,8 @@ class Inputs:
     valid: list[Source]
     pins: dict[str, list[Pin]]  # These are under "train" and "valid".
     cache: Cache | None
+    # It waits for any other process that is encoding the rows, and says whether one did.
+    await_rows: Callable[[], bool] = lambda: False
 
     @property
     def all_pins(self) -> list[Pin]:
@@ -50,6 +52,10 @@ def open_inputs(config: Config, resumed: RunManifest | None = None) -> Inputs:
     """A run that is `resumed` reads as much of each file as it did before."""
     _check_names(config)
     pins = {part: _pinned(getattr(config.data, part), part, resumed) for part in ("train", "valid")}
+    return open_pinned(config, pins)
+
+
+def open_pinned(config: Config, pins: dict[str, list[Pin]]) -> Inputs:
     cache = _open_cache(config.run)
     with holding([*pins["train"], *pins["valid"]]):
         train, valid = _open_files(config, pins)

@@ -1,7 +1,7 @@
 """One process's part in a training job. PyTorch loads only once there is something to train."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 from recloom.artifact.manifest import RunManifest
 from recloom.artifact.run_folder import is_run
 from recloom.job.config.stages import Config, StoredConfig
-from recloom.job.training import launch
+from recloom.job.training import head_start, launch
 from recloom.job.training.inputs import Inputs, open_inputs
 from recloom.job.training.listener import Listener
 
@@ -40,23 +40,26 @@ class TrainingJob:
         self.config, self.folder, self.resume, self.listener = config, folder, resume, listener
         self.trust_code = trust_code
         self.place = launch.find_place(config.sharding.workers)
+        self._head_start: head_start.HeadStart | None = None
 
     @cached_property
     def inputs(self) -> Inputs:
         """Only rank 0 opens the files."""
         resumed = RunManifest.read(self.folder) if self.resume and is_run(self.folder) else None
         with self.listener.reading():
-            inputs = open_inputs(self.config, resumed)
+            ahead = self._head_start
+            inputs = open_inputs(self.config, resumed) if ahead is None else ahead.inputs()
         self.listener.on_inputs(inputs)
         return inputs
 
-    def open_early(self) -> None:
-        """If no rank is waiting, a mistake in the files can show before anything is started."""
-        if self.place.meeting is None:
-            _ = self.inputs
-
     @contextmanager
     def started(self) -> Iterator[None]:
-        """The workers that this process leads, if any, run for the length of the block."""
-        with launch.with_workers(self.place) as self.place:
+        """The processes that help this one, if any, run for the length of the block."""
+        if self.place.meeting is None:
+            if head_start.is_worthwhile(self.config, self.folder):
+                self._head_start = head_start.HeadStart(self.config)
+            else:
+                _ = self.inputs  # No rank is waiting yet, so a mistake can show at once.
+        helper = nullcontext() if self._head_start is None else closing(self._head_start)
+        with helper, launch.with_workers(self.place) as self.place:
             yield

@@ -1,21 +1,16 @@
 """From a job's files to encoded rows and a described run folder. Only rank 0 does this."""
 
-import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from recloom.artifact import layout, run_folder
+from recloom.artifact import run_folder
 from recloom.artifact.manifest import RunManifest
-from recloom.artifact.stored import StoredModel
-from recloom.data.cache import Cache, discard, is_whole
-from recloom.data.pinning import digest, holding
 from recloom.errors import UserError
-from recloom.features.dataset import TRAIN, VALID, Dataset, Prepared
-from recloom.features.encoder import Encoder, Shape
+from recloom.features.dataset import TRAIN, VALID, Prepared
+from recloom.features.encoder import Shape
 from recloom.features.kinds import in_words
 from recloom.features.roles.catalog import ROLES, make_roles
 from recloom.features.rows import Rows
@@ -25,7 +20,8 @@ from recloom.job.config.writing import config_text
 from recloom.job.importing import model_spec
 from recloom.job.metrics import check_labels, constant_metrics, monitored
 from recloom.job.report.facts import data_facts
-from recloom.job.training.inputs import Inputs, origin
+from recloom.job.training.encoding import encode
+from recloom.job.training.inputs import Inputs
 from recloom.job.training.listener import Listener
 from recloom.job.training.notes import tell_of_data
 from recloom.job.training.warm_start import EarlierRun
@@ -73,8 +69,9 @@ def prepare(
         check_resumable(folder, config, inputs.digests)
     starts_warm = bool(resolved.training.init_from) and not run_folder.has_checkpoint(folder)
     earlier = EarlierRun(resolved).encoder() if starts_warm else None
+    is_fresh = inputs.await_rows()
     data, rows_folder, reused = encode(inputs, folder, earlier, many_hosts)
-    tell_of_data(listener, inputs, data, earlier, reused)
+    tell_of_data(listener, inputs, data, earlier, reused and not is_fresh)
     mean_weight = float(data.train.weights.mean(dtype=np.float64)) if resolved.data.weight else 1
     if not (len(data.train) and mean_weight):
         raise UserError("No training row has a label and a weight above 0. Give more rows.")
@@ -91,63 +88,6 @@ def prepare(
         "mean_weight": mean_weight,
     }
     return message, data
-
-
-def encode(
-    inputs: Inputs, folder: Path, earlier: Encoder | None, many_hosts: bool
-) -> tuple[Prepared, Path, bool]:
-    """Give the encoded rows, where they lie, and whether an earlier job had encoded them."""
-    config, resumed = inputs.config, run_folder.is_run(folder)
-    dataset = Dataset(
-        inputs.train,
-        inputs.valid,
-        config.columns,
-        config.targets,
-        split=config.data,
-        encoding=config.data,
-        skips_bad_rows=config.data.skips_bad_rows,
-    )
-
-    def write(target: Path) -> Encoder:
-        with holding(inputs.all_pins):
-            if not resumed:
-                return dataset.prepare(target, earlier)
-            # These columns are the stored ones, with the decimal marks that format 1 lacks.
-            encoder = StoredModel(folder).encoder(config.columns, config.data, to_go_on=True)
-            dataset.write(encoder, target)
-        return encoder
-
-    # Another host sees the run folder, but not this one's usual cache.
-    if inputs.cache is not None and (config.run.cache_dir or not many_hosts):
-        entry = _entry(inputs, inputs.cache, folder if resumed else None)
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError, pa.ArrowException):
-            if is_whole(entry):
-                return dataset.open(entry), entry, True
-        discard(entry)
-        # If the cache is deleted meanwhile, the run folder takes its place.
-        with contextlib.suppress(FileNotFoundError):
-            with inputs.cache.adding(entry) as scratch:
-                encoder = write(scratch)
-            return dataset.open(entry, encoder), entry, False
-    own = folder / layout.CACHE
-    return dataset.open(own, write(own)), own, False
-
-
-def _entry(inputs: Inputs, cache: Cache, resumed: Path | None) -> Path:
-    """A run that goes on with an encoder can reuse only the rows that this very encoder made."""
-
-    def encoder_in(folder: Path) -> list[str]:
-        names = (*Encoder.FILES, Encoder.RARE_IDS)
-        return [digest(folder / name) for name in names if (folder / name).is_file()]
-
-    # The round trip makes every default count as given.
-    config = ResolvedConfig.model_validate(inputs.config.model_dump())
-    made_from = origin(config, inputs.train + inputs.valid, inputs.all_pins), len(inputs.train)
-    earlier = config.training.init_from
-    entry = cache.entry("rows", made_from, earlier and encoder_in(Path(earlier)))
-    if resumed is None or encoder_in(entry) == encoder_in(resumed):
-        return entry
-    return cache.entry("resumed", made_from, encoder_in(resumed))
 
 
 def _require_a_table(config: ResolvedConfig) -> None:
