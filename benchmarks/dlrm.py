@@ -16,7 +16,14 @@ from torch.nn import functional
 
 from benchmarks.embedding import BATCHES, case
 from recloom import train
-from recloom.embedding import EmbeddingCollection, RowwiseAdagrad, SparseBatch
+from recloom.embedding import (
+    SGD,
+    CombinedOptimizer,
+    EmbeddingCollection,
+    RowwiseAdagrad,
+    SparseBatch,
+    replace_embeddings,
+)
 from recloom.metrics import MetricSet, Task
 from recloom.models import DLRM
 from recloom.sharding import shard
@@ -172,6 +179,39 @@ class TorchRec:
             self._metrics.update(
                 {"prediction": logits.sigmoid(), "label": labels, "weight": torch.ones_like(labels)}
             )
+            times.append(perf_counter())
+        return times
+
+
+class Unsharded:
+    """One of TorchRec's own models, in a plain loop with SGD. Its gradients are sparse."""
+
+    def __init__(self, job, data, name, replaced):
+        import torchrec
+        from torchrec.models import dlrm
+
+        configs = [torchrec.EmbeddingBagConfig(t.rows, t.dim, t.name) for t in job.workload.tables]
+        tables = torchrec.EmbeddingBagCollection(configs)
+        for bag in tables.embedding_bags.values():
+            bag.sparse = True  # Dense gradients would be many times slower.
+        layers = [*job.bottom, job.workload.D], [*job.top, 1], *[2, 128] * (name == "DLRM_DCN")
+        self._model = getattr(dlrm, name)(tables, DENSE, *layers)
+        self._optimizer = torch.optim.SGD(self._model.parameters(), 0.01)
+        if replaced:
+            sparse = SGD(replace_embeddings(self._model), 0.01)
+            self._optimizer = CombinedOptimizer(self._optimizer, sparse)
+        self._data = [
+            (x, torchrec.KeyedJaggedTensor(job.names, ids, lengths=lengths), y)
+            for x, ids, lengths, y in data
+        ]
+
+    def turn(self):
+        times = []
+        for dense, sparse, labels in self._data:
+            logits = self._model(dense, sparse)[:, 0]
+            functional.binary_cross_entropy_with_logits(logits, labels).backward()
+            self._optimizer.step()
+            self._optimizer.zero_grad()
             times.append(perf_counter())
         return times
 

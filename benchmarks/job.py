@@ -1,6 +1,6 @@
 """A whole DLRM step beside TorchRec's, and `recloom train` from a file beside batches in memory.
 
-python -m benchmarks.job [step] [file]
+python -m benchmarks.job [step] [replaced] [file]
 """
 
 import argparse
@@ -24,6 +24,7 @@ from benchmarks.dlrm import (
     JOBS,
     Recloom,
     TorchRec,
+    Unsharded,
     on_ranks,
     own_batches,
     step_seconds,
@@ -69,6 +70,15 @@ def steps(folder):
         print_row(name, f"{own:.1f}", f"{peer:.1f}", *ratios)
 
 
+def replaced(folder):
+    print_header("TorchRec's class", "As it is, ms", "Replaced", "Speed-up")
+    job = JOBS["dlrm-multihot"]
+    for name in ("DLRM", "DLRM_DCN"):
+        sides = {swap: Unsharded(job, own_batches(job), name, swap) for swap in (False, True)}
+        before, after = (1e3 * x for x in step_seconds(sides).values())
+        print_row(name, f"{before:.1f}", f"{after:.1f}", f"{before / after:.1f}x")
+
+
 def write_job(job, path):
     """A job's batches as Parquet. Returns the settings of its model."""
     rng, count = np.random.default_rng(0), len(job.names)
@@ -106,7 +116,7 @@ def rates(path, settings):
     length = {"training.epochs": EPOCHS, "training.patience": EPOCHS, "run.cache_gb": 0.0}
     length["training.validate_every"] = 10**9  # only at the end, as no epoch's time includes it
     with (
-        mock.patch("recloom.job.training.session.Loader", Alternating),
+        mock.patch("recloom.job.training.stage.Loader", Alternating),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
@@ -131,10 +141,12 @@ def from_files():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["step", "file"])
+    parser.add_argument("parts", nargs="*", default=["step", "replaced", "file"])
     parts = parser.parse_args().parts
     if "step" in parts:
         on_ranks(steps, 1)
+    if "replaced" in parts:
+        on_ranks(replaced, 1)
     if "file" in parts:
         from_files()
 

@@ -4,12 +4,14 @@ python -m benchmarks.metrics [speed | memory]
 """
 
 import argparse
+import copy
 import itertools
 import logging
 import resource
 import subprocess
 import sys
-from statistics import median
+from collections import defaultdict
+from statistics import mean, median
 from time import perf_counter
 
 import torch
@@ -24,9 +26,8 @@ MODES = {
     "fused_tasks": "FUSED_TASKS_COMPUTATION",
     "fused_tasks_and_states": "FUSED_TASKS_AND_STATES_COMPUTATION",
 }
-# TorchRec's default is to compute every 100 updates. At the longer interval, nearly all of the work
-# on Recloom's lifetime histogram falls to `update`; at the shorter, all of it falls to `compute`.
-INTERVALS = {100: 25, 2000: 5}  # and the rounds to run of each
+BATCHES, TURN, COMPUTES = 300, 50, 7
+LATER_ROUNDS, INTERVAL = 4, 100  # TorchRec's default is to compute every 100 updates.
 
 
 def make_batch():
@@ -61,48 +62,60 @@ def torchrec_side(mode):
     return module, arguments
 
 
-def speed(interval, rounds):
-    logging.disable(logging.WARNING)  # TorchRec's, that AUC has no third mode
-    builders = {"Recloom": recloom_side, "TorchRec": torchrec_side}
-    sides = {(name, mode): build(mode) for name, build in builders.items() for mode in MODES}
-    times, results = {key: [] for key in sides}, {}
-    for updates in [1000] + [interval] * rounds:  # the first fills the windows
-        batches = [make_batch() for _ in range(updates)]
-        for key, (metrics, arguments) in sides.items():
-            spent = 0.0
-            for batch in batches:
-                # In training, a batch has just been computed and is in the cache.
-                given = arguments([{task: x.clone() for task, x in part.items()} for part in batch])
-                start = perf_counter()
-                metrics.update(*given)
-                spent += perf_counter() - start
-            start = perf_counter()
-            results[key] = metrics.compute()
-            if key[0] == "TorchRec":
-                results[key] = results[key].resolve()
-            times[key].append((spent / len(batches), perf_counter() - start))
+def timed(call, *arguments):
+    start = perf_counter()
+    result = call(*arguments)
+    return perf_counter() - start, result
 
-    ours, theirs = results["Recloom", "unfused"], results["TorchRec", "unfused"]
+
+def computed(metrics):
+    result = metrics.compute()
+    return result.resolve() if hasattr(result, "resolve") else result
+
+
+def one_run():
+    """Give each side's mean update and median computes, from a new set and batches read once."""
+    sides = {("Recloom", "default"): recloom_side("fused_tasks_and_states")}
+    sides |= {("TorchRec", mode): torchrec_side(mode) for mode in MODES}
+    updates, computes, results = defaultdict(list), defaultdict(list), {}
+
+    def take_turns(count, kind=None):
+        batches = [make_batch() for _ in range(count)]
+        given = {key: [*map(own, copy.deepcopy(batches))] for key, (_, own) in sides.items()}
+        for first in range(0, count, TURN):
+            for key, (metrics, _) in sides.items():
+                seconds = [timed(metrics.update, *x)[0] for x in given[key][first : first + TURN]]
+                updates[key] += seconds if kind is None else []
+        for key, (metrics, _) in sides.items() if kind else ():
+            seconds, results[key] = timed(computed, metrics)
+            computes[key, kind].append(seconds)
+
+    take_turns(BATCHES)
+    for count in [1] * COMPUTES + [INTERVAL] * LATER_ROUNDS:
+        take_turns(count, kind=count)
+    ours, theirs = results["Recloom", "default"], results["TorchRec", "unfused"]
     for name in ("lifetime_ne", "lifetime_calibration", "lifetime_mse", "window_auc"):
         peer = float(theirs[f"{name.partition('_')[2]}-a|{name}"])
         assert abs(ours[f"a/{name.removeprefix('lifetime_')}"] - peer) < 1e-4, name
+    return {
+        key: [median(own), mean(own), *(median(computes[key, n]) for n in (1, INTERVAL))]
+        for key, own in updates.items()
+    }
 
-    medians = {key: [*map(median, zip(*each[1:], strict=True))] for key, each in times.items()}
-    best = [min(medians["TorchRec", mode][part] for mode in MODES) for part in (0, 1)]
-    print(f"\nMilliseconds, with a compute every {interval} updates.")
-    print("In brackets, the speed-up over TorchRec's fastest mode for that call.")
-    print_header(
-        "Mode", *(f"{call}, {name}" for call in ("Update", "Compute") for name in builders)
-    )
-    for mode in MODES:
-        own, peer = medians["Recloom", mode], medians["TorchRec", mode]
-        print_row(
-            mode,
-            f"{own[0] * 1e3:.3f} ({best[0] / own[0]:.1f}x)",
-            f"{peer[0] * 1e3:.2f}",
-            f"{own[1] * 1e3:.0f} ({best[1] / own[1]:.1f}x)",
-            f"{peer[1] * 1e3:.0f}",
-        )
+
+def speed(runs):
+    logging.disable(logging.WARNING)  # TorchRec's, that AUC has no third mode
+    for build in (recloom_side, torchrec_side):  # This loads their code.
+        metrics, arguments = build("fused_tasks_and_states")
+        metrics.update(*arguments(make_batch()))
+        computed(metrics)
+    runs = [one_run() for _ in range(runs)]
+    print("\nMilliseconds. TorchRec's are of its fastest mode for that call.")
+    print_header("Call", "Recloom", "TorchRec", "Speed-up")
+    titles = "update, median", "update, mean", "compute, after 1 update"
+    for place, title in enumerate([*titles, f"compute, after {INTERVAL}"]):
+        own, *peers = (median(run[key][place] for run in runs) * 1e3 for key in runs[0])
+        print_row(title, f"{own:.3g}", f"{min(peers):.4g}", f"{min(peers) / own:.1f}x")
 
 
 def memory():
@@ -121,6 +134,7 @@ def memory():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=["speed", "memory"])
+    parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     torch.manual_seed(0)
     if arguments.part == "memory":
@@ -128,8 +142,7 @@ def main():
         return
     if arguments.part is None:  # first, and in its own process, so that the peak is its own
         subprocess.run([sys.executable, "-m", "benchmarks.metrics", "memory"], check=True)
-    for interval, rounds in INTERVALS.items():
-        speed(interval, rounds)
+    speed(arguments.runs)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,13 @@ import itertools
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
 from recloom.embedding import EmbeddingCollection, RowwiseAdagrad, SparseBatch, Table
 from recloom.models import DIN, DLRM, PLE, DCNv2, DeepFM, LogisticRegression, MMoE, SharedBottom
 from recloom.models.interaction import interact, reference
-from recloom.models.layers import Dropout
+from recloom.models.layers import Dropout, tower
 from tests.embedding.cases import assert_close
 
 BATCH = SparseBatch.from_lists({"a": [[0], [0], [1], [1]], "b": [[0], [1], [0], [1]]})
@@ -135,3 +136,18 @@ def test_the_interaction_has_a_second_derivative_and_can_be_traced():
     assert_close(penalty(interact), penalty(reference))
     compiled = torch.compile(interact, backend="aot_eager", fullgraph=True)
     assert_close(compiled(first, others), interact(first, others))
+
+
+@pytest.mark.parametrize("second_order", [False, True])
+def test_fused_layers_equal_pytorchs(second_order):
+    fused = tower([7, 531, 270], 2)
+    inputs, results = torch.randn(500, 7, requires_grad=True), []
+    for model in (fused, nn.Sequential(*fused)):
+        outputs = model(inputs)
+        wanted = inputs, *model[:4].parameters()
+        gradients = torch.autograd.grad(outputs.sin().mean(), wanted, create_graph=second_order)
+        if second_order:
+            gradients = torch.autograd.grad(gradients[0].square().sum(), wanted)
+        results.append([outputs, *gradients])
+    assert "Rectified" in fused[:2](inputs).grad_fn.name()
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)

@@ -184,3 +184,12 @@ def test_predictions_name_their_rows(recloom, tmp_path):
     scored = pd.read_parquet(tmp_path / "r" / "predictions.parquet")
     assert scored["row"].tolist() == scored["y_target"].tolist()
     assert scored["row"].max() > 500
+
+
+def test_a_compiled_job_learns_what_an_eager_one_does(recloom, files, tmp_path):
+    options = files / "train.csv", "--label=click", "--epochs=1", "--set=model.dropout=0"
+    scores = []
+    for name in ("true", "false"):
+        recloom("train", *options, f"--set=run.compile={name}", "--out", tmp_path / name)
+        scores.append(evaluate(recloom, tmp_path / name, files / "test.csv"))
+    assert scores[0] == pytest.approx(scores[1], rel=1e-3)

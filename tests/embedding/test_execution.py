@@ -126,7 +126,7 @@ for kernels in ("auto", "reference"):
     optimizer.step()
     results.append(op.state_dict())
 torch.testing.assert_close(*results)
-drivers = [lookup_drivers.check_offsets, lookup_drivers.check_ids, lookup_drivers.walk_outputs,
+drivers = [lookup_drivers.check, lookup_drivers.walk_outputs,
            update_driver.plan, update_driver.update]
 print(len(compiled) > 0, sum(not driver().cache_hits for driver in drivers) > 0)
 """

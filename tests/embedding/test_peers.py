@@ -1,5 +1,7 @@
 """Against FBGEMM and TorchRec themselves. These run once `make peers` has installed them."""
 
+import copy
+
 import pytest
 import torch
 
@@ -87,3 +89,62 @@ def test_a_deduplicated_keyed_jagged_tensor_is_expanded():
     )
     ours = EmbeddingCollection.from_modules(peer.embedding_bags)
     assert_close(ours.pooled(batch), peer(batch).values())
+
+
+def jagged(keys, weighted=False):
+    lengths = torch.randint(4, (len(keys) * 5,))
+    ids = torch.randint(20, (int(lengths.sum()),))
+    weights = torch.rand(len(ids)) if weighted else None
+    return torchrec.KeyedJaggedTensor(list(keys), ids, weights, lengths)
+
+
+def assert_trains_alike(before, run):
+    after = embedding.replace_embeddings(copy.deepcopy(before))
+    assert list(after.state_dict()) == list(before.state_dict())
+    outputs = []
+    for model, sparse in ((before, []), (after, [embedding.SGD(after, 0.1)])):
+        optimizer = embedding.CombinedOptimizer(torch.optim.SGD(model.parameters(), 0.1), sparse)
+        outputs.append(run(model))
+        outputs[-1].sin().sum().backward()
+        optimizer.step()
+    assert_close(*outputs)
+    torch.testing.assert_close(after.state_dict(), before.state_dict())
+
+
+@pytest.mark.parametrize("keys", ["abc", "cxba"])
+@pytest.mark.parametrize("crossed", [False, True])
+def test_torchrecs_models_are_the_same_once_replaced(crossed, keys):
+    from torchrec.models import dlrm
+
+    pairs = ("s", ["a", "b"]), ("t", ["c"])
+    configs = [torchrec.EmbeddingBagConfig(20, 4, name, feature_names=own) for name, own in pairs]
+    layers = torchrec.EmbeddingBagCollection(configs), 3, [8, 4], [8, 1]
+    model = dlrm.DLRM_DCN(*layers, 2, 2) if crossed else dlrm.DLRM(*layers)
+    dense, batch = torch.randn(5, 3), jagged(keys)
+    assert_trains_alike(model, lambda model: model(dense, batch))
+
+
+def test_a_feature_that_reads_two_of_torchrecs_tables_keeps_its_names():
+    pairs, batch = (("s", ["a", "b"]), ("t", ["a"])), jagged("ba", weighted=True)
+    bags = [torchrec.EmbeddingBagConfig(20, 4, name, feature_names=own) for name, own in pairs]
+    rows = [torchrec.EmbeddingConfig(20, 4, name, feature_names=own) for name, own in pairs]
+    names = "a@t", "b", "a@s"
+    assert_trains_alike(
+        torchrec.EmbeddingBagCollection(bags, is_weighted=True),
+        lambda model: torch.cat([model(batch)[name] for name in names]),
+    )
+    assert_trains_alike(
+        torchrec.EmbeddingCollection(rows),
+        lambda model: torch.cat([model(batch)[name].to_padded_dense(3) for name in names]),
+    )
+
+
+def test_position_weights_match_torchrecs():
+    from torchrec.modules.feature_processor_ import PositionWeightedModule
+
+    batch, peer = jagged("a"), PositionWeightedModule(3)
+    own = EmbeddingCollection([Table("a", 20, 4)], position_weights={"a": 3})
+    with torch.no_grad():
+        own.position_weights["a"].copy_(peer.position_weight.normal_())
+    given = batch.values(), batch.offsets(), peer(batch["a"]).weights()
+    assert_close(own.pooled(batch), own.operator(*given))

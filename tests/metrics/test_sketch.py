@@ -58,7 +58,8 @@ def test_keys_keep_the_order_and_the_score(values):
     scores._encode(p, ones, ones, compiled)
     assert (keys[1:] > keys[:-1]).all()
     assert keys.tolist() == compiled.tolist()
-    assert scores.decode(keys).tolist() == p.tolist()
+    scores.read_out(keys, np.zeros((len(p), 2)), np.arange(len(p)), curve := np.empty((3, len(p))))
+    assert curve[0].tolist() == p.tolist()
 
 
 @given(st.integers(0, 999), st.integers(2, 24), st.integers(1, 5), st.sampled_from(list(SHAPES)))

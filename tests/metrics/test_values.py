@@ -146,3 +146,20 @@ def test_each_task_can_have_its_own_metrics_and_may_sit_out():
     metrics = MetricSet([Task("click"), Task("seconds", ["mae"])], ["auc"])
     metrics.update({"seconds": torch.tensor([40.0])}, {"seconds": torch.tensor([30])})
     assert metrics.compute() == close_to({"click/auc": math.nan, "seconds/mae": 10})
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_window_that_is_computed_often_equals_one_that_is_computed_once(seed):
+    rng, names = np.random.default_rng(seed), ["auc", "auprc"]
+    often, batches = MetricSet([Task("t")], names, window=400, lifetime=False), []
+    for step in range(150):
+        count = rng.choice([1, 9, 30, 70, 500], p=[0.3, 0.3, 0.3, 0.07, 0.03])
+        labels = rng.choice([0, 1, np.nan, 0.5], count, p=[0.5, 0.3995, 0.1, 0.0005])
+        columns = rng.random(count).round(seed + 1), labels, rng.integers(3, size=count)
+        batches.append([torch.tensor(x, dtype=torch.float32) for x in columns])
+        often.update(*({"t": x} for x in batches[-1]))
+        if step > 5 and rng.random() < 0.8:
+            once = MetricSet([Task("t")], names, window=400, lifetime=False)
+            p, y, w = (torch.cat(column) for column in zip(*batches, strict=True))
+            once.update({"t": p.double()}, {"t": y}, w)  # Doubles are sorted in the plain way.
+            assert often.compute() == pytest.approx(once.compute(), rel=1e-12)

@@ -68,6 +68,16 @@ def _call(typing: Any, routine: Any, values: Any) -> Codegen:
     return types.void(types.int64, values), codegen
 
 
+def _ask(typing: Any, function: Any) -> Codegen:
+    """`ask(address)`: call a C function that takes nothing and returns an `int`."""
+
+    def codegen(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.IntType(32), []).as_pointer()
+        return builder.sext(builder.call(builder.inttoptr(arguments[0], kind), []), _I64)
+
+    return types.int64(types.int64), codegen
+
+
 def _prefetch(typing: Any, address: Any) -> Codegen:
     """`prefetch(address)`: start reading a cache line. Any address is harmless."""
 
@@ -92,6 +102,7 @@ def _lowest_bit(typing: Any, bits: Any) -> Codegen:
     return types.int64(types.int64), lambda _, builder, __, x: builder.cttz(x[0], zero_is_poison)
 
 
+ask = intrinsic(_ask)
 prefetch = intrinsic(_prefetch)
 count_bits = intrinsic(_count_bits)
 lowest_bit = intrinsic(_lowest_bit)

@@ -9,12 +9,14 @@ import contextlib
 import math
 import mmap
 import weakref
+from typing import Any
 
 import torch
 
 _HUGE_PAGE = 2 << 20
 _POOLED_FLOATS = 1 << 19
-_free: collections.deque[torch.Tensor] = collections.deque(maxlen=6)
+_free: collections.deque[torch.Tensor] = collections.deque(maxlen=16)
+_lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # These go by address.
 
 
 def zeros(
@@ -48,7 +50,13 @@ def empty(shape: tuple[int, ...]) -> torch.Tensor:
     array = buffer.numpy()[:count].reshape(shape)
     # The tensor's storage holds the array, so this runs when its last view is gone.
     weakref.finalize(array, _free.append, buffer).atexit = False
+    _lent[buffer.data_ptr()] = array
     return torch.from_numpy(array)
+
+
+def is_pooled(storage: torch.UntypedStorage) -> bool:
+    """Whether `empty` made it, so that the array that it was made from is in no one's hands."""
+    return storage.data_ptr() in _lent
 
 
 def like(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

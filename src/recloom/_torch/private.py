@@ -6,12 +6,13 @@ subclasses to override are not listed.
 """
 
 from collections.abc import Callable, Iterable
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.module import _has_any_global_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
@@ -24,6 +25,8 @@ version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 storage_id: Callable[[torch.UntypedStorage], int] = attrgetter("_cdata")
 storage_use_count = torch._C._storage_Use_Count  # takes a `storage_id`
+
+increment_versions = torch._C._increment_version  # takes a sequence of tensors
 
 # The backward pass that is running.
 backward_pass_id = torch._C._current_graph_task_id
@@ -41,8 +44,11 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # Nested containers.
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
+register_container = _pytree.register_pytree_node
+GetAttrKey = _pytree.GetAttrKey
 
 # Modules.
+_PARAMETERS, _WEIGHT = itemgetter("_parameters"), itemgetter("weight")
 BatchNorm = _BatchNorm
 exclude_from_data_parallel = DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
 
@@ -64,7 +70,29 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
 
 def weights_of(modules: Iterable[Any]) -> list[torch.Tensor]:
     """Return each module's `weight`, at a tenth of the cost of `nn.Module.__getattr__`."""
-    return [(module._parameters or module._buffers)["weight"] for module in modules]
+    try:
+        return [*map(_WEIGHT, map(_PARAMETERS, map(vars, modules)))]
+    except KeyError:
+        return [(module._parameters or module._buffers)["weight"] for module in modules]
+
+
+def has_hooks(*modules: nn.Module) -> bool:
+    """Whether anything waits for one of these modules to be called."""
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    return bool(_has_any_global_hook()) or any(
+        vars(x)[f"_{kind}"] for x in modules for kind in kinds
+    )
+
+
+def share_parameters(module: nn.Module, owner: nn.Module) -> None:
+    """From now on `module` has whichever parameters `owner` has, even after they are replaced."""
+    vars(module)["_parameters"] = owner._parameters
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` without its Python wrapper, which only serves `torch.func`."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
 
 
 def disconnect(parallel: DistributedDataParallel) -> None:
@@ -88,3 +116,15 @@ def hooks_before_load(optimizer: torch.optim.Optimizer) -> Iterable[Callable[...
 
 def hooks_after_load(optimizer: torch.optim.Optimizer) -> Iterable[Callable[..., Any]]:
     return optimizer._optimizer_load_state_dict_post_hooks.values()
+
+
+def size_from(scalar: torch.Tensor) -> int:
+    """Return a tensor's one integer, and tell a tracer that it is not negative."""
+    size: Any = scalar.item()
+    torch._check(size >= 0)
+    return size  # type: ignore[no-any-return]
+
+
+def compiler_errors() -> type[Exception]:
+    """Return the base of what `torch.compile` raises. It has imported that by then."""
+    return torch._dynamo.exc.TorchDynamoException

@@ -3,10 +3,12 @@
 from recloom.embedding.operator.batched import BatchedEmbedding
 from recloom.embedding.operator.collection import EmbeddingCollection
 from recloom.embedding.operator.quantized import QuantizedEmbedding, quantize
+from recloom.embedding.operator.replacing import replace_embeddings
 from recloom.embedding.operator.sparse_batch import SparseBatch
 from recloom.embedding.optim.adagrad import Adagrad, RowwiseAdagrad
 from recloom.embedding.optim.adam import LAMB, Adam, PartialRowwiseAdam, PartialRowwiseLAMB
 from recloom.embedding.optim.base import SparseOptimizer
+from recloom.embedding.optim.combined import CombinedOptimizer
 from recloom.embedding.optim.sgd import LARS, SGD
 from recloom.embedding.store.table import Table
 
@@ -17,6 +19,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "BatchedEmbedding",
+    "CombinedOptimizer",
     "EmbeddingCollection",
     "PartialRowwiseAdam",
     "PartialRowwiseLAMB",
@@ -26,4 +29,5 @@ __all__ = [
     "SparseOptimizer",
     "Table",
     "quantize",
+    "replace_embeddings",
 ]

@@ -15,6 +15,7 @@ from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.layout import Features
 from recloom.embedding.operator.base import Observer, Operator, TableModule
 from recloom.embedding.operator.batched import BatchedEmbedding
+from recloom.embedding.operator.borrowed import BorrowedTable
 from recloom.embedding.operator.sparse_batch import SparseBatch
 from recloom.embedding.optim.base import SparseOptimizer, State
 from recloom.embedding.store.table import Table
@@ -27,7 +28,13 @@ def table_module(operator: Operator, name: str) -> TableModule:
 def table_modules(model: nn.Module) -> dict[str, TableModule]:
     """Return each table of a model, by its `state_dict` key."""
     modules = model.named_modules(remove_duplicate=False)
-    return {f"{name}.weight": each for name, each in modules if isinstance(each, TableModule)}
+    tables = ((name, each) for name, each in modules if isinstance(each, TableModule))
+    return {f"{name}.weight": each for name, each in tables if not isinstance(each, BorrowedTable)}
+
+
+def is_borrowed(operator: BatchedEmbedding) -> bool:
+    """Say whether the operator stands in for modules that `replace_embeddings` has changed."""
+    return operator._is_borrowed
 
 
 def features_of(operator: Operator) -> Features:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from recloom._torch import memory
 from recloom.metrics.batch import Batch
 
-_FIRST_CAPACITY = 1 << 10
+_FIRST_CAPACITY, _SHORT, _LARGEST_AT_ONCE = 1 << 10, 1 << 15, 1 << 24
 _FIT_FLOAT32 = frozenset(
     (torch.float32, torch.float16, torch.bfloat16, torch.bool, torch.uint8, torch.int8, torch.int16)
 )
@@ -37,7 +38,7 @@ class History:
         self._ids = torch.empty(segmented + grouped, 0, dtype=torch.int64, device="cpu")
         self._capacity = self._head = self._end = 0
         self._wide = False
-        self.size = 0
+        self.size = self.total = 0  # These count the rows that are kept, and all that have come.
 
     def reserve(self, batch: Batch, count: int) -> Slot:
         wide = self._wide or not (
@@ -58,8 +59,16 @@ class History:
         return Slot(self._values, self._ids, self._head)
 
     def commit(self, count: int) -> None:
-        self._head += count
+        self._head, self.total = self._head + count, self.total + count
         self.size = min(self.size + count, self._keep)
+
+    def between(self, first: int, end: int) -> list[tuple[Any, ...]]:
+        """Give the predictions, labels and weights of kept rows, by their places in the stream."""
+        pieces, left = [], end - first
+        for piece in self._pieces(self._values, self.total - first):
+            pieces.append(tuple(piece.numpy()[:, :left]))
+            left -= min(left, piece.shape[1])
+        return pieces
 
     def newest(self, count: int) -> list[Batch]:
         """Up to `size` rows, or the last batch, as one or two views that `reserve` invalidates."""
@@ -82,12 +91,15 @@ class History:
     def _rebuild(self, count: int, wide: bool, device: torch.device) -> None:
         # Two batches of slack would do. More lets batches vary in size without a rebuild.
         full = 1.125 * self._keep + 3 * count + _FIRST_CAPACITY
-        capacity = int(min(full, 2 * (self.size + count) + _FIRST_CAPACITY))
-        grown = []
+        needed = self.size + count
+        # The first touch of a page costs more than an update. So once a stream proves long, its
+        # ring is made whole, of huge pages that are touched as the rows reach them.
+        is_long = device.type == "cpu" and needed > _SHORT and full < _LARGEST_AT_ONCE
+        capacity, grown = int(full if is_long else min(full, 2 * needed + _FIRST_CAPACITY)), []
         dtype = torch.float64 if wide else torch.float32
         with torch.inference_mode(False):  # later updates may come from outside that mode
             for array, kind in ((self._values, dtype), (self._ids, torch.int64)):
-                grown.append(torch.empty(len(array), capacity, dtype=kind, device=device))
+                grown.append(memory.zeros((len(array), capacity), kind, device))
                 grown[-1][:, : self.size] = torch.cat(self._pieces(array, self.size), dim=1)
         self._values, self._ids = grown
         self._capacity, self._head, self._end, self._wide = capacity, self.size, 0, wide

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from recloom._distributed.group import ProcessGroup
-from recloom.metrics import history, sketch, timeline
-from recloom.metrics.batch import Batch, complaint, counted
+from recloom.metrics import sketch, timeline
+from recloom.metrics.batch import Batch, complaint
 from recloom.metrics.definitions import (
     Array,
     Curve,
@@ -22,9 +22,9 @@ from recloom.metrics.definitions import (
     SegmentedMetric,
     Value,
 )
-from recloom.metrics.formulas import catalog
+from recloom.metrics.formulas import catalog, curves
+from recloom.metrics.kernels import launch, sorting
 from recloom.metrics.kernels.reference import Job
-from recloom.metrics.kernels.scores import exact_curve
 from recloom.metrics.plan import ROWS, Plan
 from recloom.metrics.sketch import Sketch
 from recloom.metrics.state import State, TaskState
@@ -62,7 +62,7 @@ def compute(state: State, ranks: ProcessGroup, order: Sequence[int]) -> dict[str
         task, scope = work
         rows, bins = (everyone[scope.prefix, task, kind] for kind in ("rows", "bins"))
         with np.errstate(all="ignore"):
-            return dict(_Evaluation(state, scope, task, rows, bins).items())
+            return dict(_Evaluation(state, scope, task, rows, bins, ranks.size == 1).items())
 
     results: dict[str, float] = {}
     for values in state.map(evaluate, [(task, scope) for task in order for scope in scopes]):
@@ -94,19 +94,30 @@ def _window(state: State, ranks: ProcessGroup) -> _Scope:
     batches = [
         task.history.newest(share.rows) for task, share in zip(state.tasks, shares, strict=True)
     ]
-    jobs = [Job(task, piece, None) for task, pieces in enumerate(batches) for piece in pieces]
-    totals = state.sum(jobs)[0].cpu().numpy()
+    jobs = [[Job(task, piece, None) for piece in pieces] for task, pieces in enumerate(batches)]
+    totals = state.window_sums(jobs).cpu().numpy()
     timed_rows = np.append(totals[:, ROWS], overall.taken[overall.timed].sum())
     for task, (pieces, share) in enumerate(zip(batches, shares, strict=True)):
         if catalog.TOWER_QPS in state.plans[task].metrics and not share.timed.all():
-            kept = counted(*history.one_batch(pieces).floats()[1:]).cpu().numpy()
-            timed_rows[task] = np.count_nonzero(kept & share.timed.repeat(share.taken))
+            timed_rows[task] -= _untimed_rows(pieces, share)
     rows = [
         pieces if plan.has_curves or plan.has_row_metrics else []
         for plan, pieces in zip(state.plans, batches, strict=True)
     ]
     seconds = np.array([share.seconds for share in (*shares, overall)])
     return _Scope("window_", totals, timed_rows, seconds, rows, [[]] * len(rows))
+
+
+def _untimed_rows(pieces: Sequence[Batch], share: timeline.Share) -> int:
+    """Count the rows from a warm-up that are not masked. They are nearly always the oldest."""
+    updates = np.flatnonzero(~share.timed)[-1] + 1
+    untimed, count = (~share.timed[:updates]).repeat(share.taken[:updates]), 0
+    for _, labels, weights, *_ in pieces:
+        assert weights is not None
+        y, w = (column[: len(untimed)].cpu().numpy() for column in (labels, weights))
+        count += int(np.count_nonzero(untimed[: len(y)] & (y == y) & (w != 0)))
+        untimed = untimed[len(y) :]
+    return count
 
 
 def _summed_over_ranks(state: State, scopes: list[_Scope], ranks: ProcessGroup) -> list[_Scope]:
@@ -181,17 +192,32 @@ class _Evaluation:
         task: int,
         rows: list[Sequence[Array]],
         bins: list[Sequence[Array]],
+        is_alone: bool,
     ) -> None:
         self._plan: Plan = state.plans[task]
         self._scope, self._task = scope, task
-        columns = [_joined(parts) for parts in rows]
-        if self._plan.has_curves:
-            self._curve = _merged(bins, state.settings.bins) if bins else exact_curve(*columns[:3])
+        self._rows, self._bins, self._limit, self._packed = rows, bins, state.settings.bins, None
+        if self._plan.has_curves and not bins and is_alone and launch.is_native(state.device):
+            own = state.tasks[task]
+            self._packed = own.sorted_window.packed(own.history, sum(map(len, rows[0])))
+        self._known_curve: Curve | None = None
         if self._plan.has_row_metrics:
+            columns = [_joined(parts) for parts in rows]
             kept = ~np.isnan(columns[1]) & (columns[2] != 0)
             p, y, w = (column[kept].astype(np.float64) for column in columns[:3])
             self._ungrouped = Rows(p, y, w, np.zeros(len(p), np.int64))
             self._grouped = Rows(p, y, w, columns[-1][kept])
+
+    def _curve(self) -> Curve:
+        if self._known_curve is not None:
+            return self._known_curve
+        if self._bins:
+            self._known_curve = _merged(self._bins, self._limit)
+        elif self._packed is not None:
+            self._known_curve = sorting.curve_of(self._packed)
+        else:
+            self._known_curve = sorting.exact_curve(*map(_joined, self._rows[:3]))
+        return self._known_curve
 
     def items(self) -> Iterator[tuple[str, float]]:
         for metric in self._plan.metrics:
@@ -213,7 +239,9 @@ class _Evaluation:
             ]
             return {str(segment): value for segment, value in enumerate(values)}
         if isinstance(metric, CurveMetric):
-            return metric.formula(self._curve)
+            if metric.formula is curves.auc and self._packed is not None:
+                return float(sorting.auc_of(self._packed))
+            return metric.formula(self._curve())
         if isinstance(metric, RowMetric):
             rows = self._grouped if metric.grouped else self._ungrouped
             return metric.formula(rows) if len(rows.p) else math.nan

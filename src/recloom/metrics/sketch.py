@@ -43,8 +43,8 @@ class Sketch(NamedTuple):
     def curve(self) -> Curve:
         keys, weights = self.keys.numpy(), self.weights.numpy()
         order = np.argsort(keys)[: np.count_nonzero(keys != UNUSED)]
-        negative, positive = weights.take(order, axis=0).T.copy()
-        return Curve(scores.decode(keys[order]), negative, positive)
+        scores.read_out(keys, weights, order, curve := np.empty((3, len(order))))
+        return Curve(*curve)
 
 
 def add(sketch: Sketch, pieces: Sequence[Batch], limit: int) -> Sketch:

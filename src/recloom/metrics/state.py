@@ -16,6 +16,7 @@ from recloom.metrics.kernels import launch
 from recloom.metrics.kernels.reference import Job
 from recloom.metrics.plan import ROWS, Mode, Plan
 from recloom.metrics.sketch import Sketch
+from recloom.metrics.sorted_window import SPARE, SortedWindow
 from recloom.metrics.timeline import Clock, Timeline
 
 # Rows join a sketch so many at a time. Its table then has the cache to itself while they do.
@@ -42,12 +43,13 @@ class TaskState:
         self.max_pending = max(SKETCHED_AT_ONCE, settings.bins)
         everything = plan.has_row_metrics and settings.lifetime
         self._read = sys.maxsize if everything else settings.window  # rows, by `compute`
-        keep = max(self._read, self.max_pending * self.sketched)
+        spare = int(SPARE * settings.window) * (plan.has_curves and not everything)
+        keep = max(self._read + spare, self.max_pending * self.sketched)
         unit_labels = plan.labels[0] >= 0 and plan.labels[1] <= 1
         self.history = History(keep, bool(plan.segments), plan.grouped, unit_labels)
         self.keeps_rows = keep > 0
         self.timeline = Timeline(settings.window)
-        self.sketch = Sketch.empty()
+        self.sketch, self.sorted_window = Sketch.empty(), SortedWindow()
         self.pending = 0  # the newest rows, which the sketch lacks
 
     def rows_needed(self) -> int:
@@ -141,6 +143,11 @@ class State:
             return list(map(function, items))
         with ThreadPoolExecutor(threads) as pool:
             return list(pool.map(function, items))
+
+    def window_sums(self, jobs: Sequence[Sequence[Job]]) -> Tensor:
+        """Sum the jobs of each task. On a CPU, the tasks go side by side."""
+        parts = jobs if self._native else [[job for own in jobs for job in own]]
+        return torch.stack(self.map(lambda own: self.sum(own)[0], parts)).sum(0)
 
     def sum(self, jobs: Sequence[Job]) -> tuple[Tensor, Tensor | bool]:
         """Return the jobs' sums, a row for each task, and what the kernels say of faults."""

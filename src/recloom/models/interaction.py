@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from recloom._torch import memory
 from recloom._torch.plain import is_plain
 from recloom.embedding.operator.inputs import plain
 
@@ -38,7 +39,7 @@ class _OnCpu(torch.autograd.Function):
         ctx.save_for_backward(first, others)
         samples, dim = first.shape
         count = others.shape[1] // dim
-        joined = first.new_empty(samples, dim + count * (count + 1) // 2)
+        joined = memory.empty((samples, dim + count * (count + 1) // 2))
         pairs.run(plain(first), plain(others), joined)
         return joined
 
@@ -50,6 +51,6 @@ class _OnCpu(torch.autograd.Function):
         if torch.is_grad_enabled():  # for a second derivative
             inputs = [x if x.requires_grad else x.detach().requires_grad_() for x in inputs]
             return torch.autograd.grad(reference(*inputs), inputs, gradient, create_graph=True)
-        gradients = tuple(x.new_empty(x.shape) for x in inputs)
+        gradients = tuple(memory.empty(x.shape) for x in inputs)
         pairs.run(plain(inputs[0]), plain(inputs[1]), plain(gradient), *gradients)
         return gradients

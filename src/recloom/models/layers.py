@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from recloom.embedding import EmbeddingCollection
+from recloom.models.perceptron import Perceptron
 
 
 class Dropout(nn.Dropout):
@@ -30,7 +31,7 @@ def mlp(widths: Sequence[int], dropout: float = 0.0) -> nn.Sequential:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(widths):
         layers += [nn.Linear(inputs, outputs), nn.ReLU(), Dropout(dropout)]
-    return nn.Sequential(*layers)
+    return Perceptron(*layers)
 
 
 def tower(widths: Sequence[int], outputs: int, dropout: float = 0.0) -> nn.Sequential:

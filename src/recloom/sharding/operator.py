@@ -16,7 +16,7 @@ from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import Lookups
 from recloom.embedding.kernels.layout import Features, Layout
 from recloom.embedding.operator import inputs
-from recloom.embedding.operator.autograd import ANCHOR, Call, Lookup
+from recloom.embedding.operator.autograd import Call, look_up
 from recloom.embedding.store.base import Store
 from recloom.embedding.store.memory import MemoryStore
 from recloom.embedding.store.region import Region
@@ -50,6 +50,8 @@ class ShardedEmbedding(BatchedEmbedding):
     Every table keeps its parameter on every rank, with no rows where the rank holds none. So
     optimizers and `state_dict` have the same names everywhere.
     """
+
+    _is_traceable = False  # Under `torch.compile`, the exchange is a break in the graph.
 
     def __init__(
         self,
@@ -169,7 +171,7 @@ class ShardedEmbedding(BatchedEmbedding):
             exchange = Exchange(self._routes, request.parts, received, *local, self._wire_dtype)
             trainable = self._trainable(tables)
             call = Call(exchange, lookups, tables, exchange, trainable)
-            output = Lookup.apply(ANCHOR if trainable else None, weights, call)
+            output = look_up(call, weights)
             # Every rank has sent its counts by now. The ids travel during the dense layers.
             for _, _, later in self._prefetched:
                 later.advance()

@@ -120,6 +120,8 @@ def shard_on(
 def _check_shardable(operator: BatchedEmbedding) -> None:
     if isinstance(operator, ShardedEmbedding):
         raise ValueError("The model is sharded already.")
+    if internals.is_borrowed(operator):
+        raise ValueError("Replaced modules cannot be sharded. Use from_modules for them instead.")
     if internals.has_optimizer(operator):
         raise ValueError("The tables have an optimizer already. Create it after shard().")
     for table in operator.tables:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from recloom._distributed.group import ProcessGroup
+from recloom.embedding.optim.combined import separated
 from recloom.errors import positive_number, whole_number
 from recloom.sharding import ShardedModel
 from recloom.sharding.internals import group_of
@@ -63,7 +64,7 @@ class Trainer:
         validate_every: int | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        every = [optimizers] if isinstance(optimizers, torch.optim.Optimizer) else list(optimizers)
+        every = separated(optimizers)
         hooks = [ProgressBar(), LogLines(), NonFiniteGuard()] if hooks is None else list(hooks)
         for hook in hooks:
             if not isinstance(hook, Hook):

@@ -1,5 +1,6 @@
 """Where each feature's bags lie in the input, and its rows in the output."""
 
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -43,6 +44,11 @@ class Features:
     tables: tuple[Table, ...]
     table_map: tuple[int, ...]
     names: tuple[str, ...] | None = None
+    text: str = field(init=False, repr=False)  # This is what `from_text` takes.
+    numbers: frozenset[int] = field(init=False, repr=False)  # These are all the tables'.
+    dims: tuple[int, ...] = field(init=False, repr=False)  # These two go by feature.
+    unpooled: tuple[bool, ...] = field(init=False, repr=False)
+    pooled: bool = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.tables or not all(isinstance(table, Table) for table in self.tables):
@@ -59,6 +65,25 @@ class Features:
                     f"0 to {len(self.tables) - 1}."
                 )
 
+        # They are plain attributes, because `torch.compile` cannot trace a cached property.
+        tables = [self.tables[number] for number in self.table_map]
+        described = [[table.name, table.dim, table.pooling] for table in self.tables]
+        vars(self).update(
+            text=json.dumps([described, [*map(int, self.table_map)], self.names]),
+            numbers=frozenset(range(len(self.tables))),
+            dims=tuple(table.dim for table in tables),
+            unpooled=tuple(table.pooling == "none" for table in tables),
+            pooled=all(table.pooling != "none" for table in self.tables),
+        )
+
+    @classmethod
+    def from_text(cls, text: str, rows: Sequence[int]) -> "Features":
+        """The tables have so many rows."""
+        described, table_map, names = json.loads(text)
+        pairs = zip(described, rows, strict=True)
+        tables = (Table(name, count, dim, pooling) for (name, dim, pooling), count in pairs)
+        return cls(tuple(tables), tuple(table_map), names and tuple(names))
+
     def __len__(self) -> int:
         return len(self.table_map)
 
@@ -68,10 +93,6 @@ class Features:
     def describe(self, feature: int) -> str:
         name = feature if self.names is None else self.names[feature]
         return f"feature {name!r} (table {self.table(feature).name!r})"
-
-    @cached_property
-    def pooled(self) -> bool:
-        return all(table.pooling != "none" for table in self.tables)
 
     @cached_property
     def has_mean(self) -> bool:
@@ -154,11 +175,16 @@ class Layout:
 
     def split(self, output: torch.Tensor) -> list[torch.Tensor]:
         """Return each feature's `[rows, dim]` view of the output."""
-        dims, outputs = self.records["dim"].tolist(), self.records["outputs"].tolist()
-        if self.features.pooled and len(self.shape) == 2:
-            return list(output.split(dims, dim=1))
-        blocks = output.flatten().split([n * dim for n, dim in zip(outputs, dims, strict=True)])
-        return [block.view(n, dim) for block, n, dim in zip(blocks, outputs, dims, strict=True)]
+        return split(self.features, output, self.records["outputs"].tolist())
+
+
+def split(features: Features, output: torch.Tensor, rows: Sequence[int]) -> list[torch.Tensor]:
+    """Return each feature's view of the output, given how many rows each has."""
+    dims = list(features.dims)
+    if output.dim() == 2:
+        return list(output.split(dims, 1) if features.pooled else output.split(list(rows)))
+    blocks = output.split([count * dim for count, dim in zip(rows, dims, strict=True)])
+    return [block.view(n, dim) for block, n, dim in zip(blocks, rows, dims, strict=True)]
 
 
 def _starts(sizes: NDArray[np.int64]) -> NDArray[np.int64]:

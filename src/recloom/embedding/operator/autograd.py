@@ -1,10 +1,11 @@
 """The lookup as autograd sees it."""
 
+import functools
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from recloom._torch import private
+from recloom._torch import memory, private
 from recloom._torch.uncompiled import uncompiled
 from recloom.embedding.kernels.interface import Gradient, Lookups, Tables
 from recloom.embedding.operator.inputs import plain
@@ -82,6 +83,15 @@ class Lookup(torch.autograd.Function):
             return None, call.kernels.weights_gradient(gradient, call.tables), None
 
 
+_bare_lookup = private.bare_apply(Lookup)
+
+
+def look_up(call: Call, per_sample_weights: torch.Tensor | None) -> torch.Tensor:
+    apply = Lookup.apply if private.is_transforming() else _bare_lookup
+    output: torch.Tensor = apply(ANCHOR if call.trainable else None, per_sample_weights, call)
+    return output
+
+
 def _versions(tables: Tables) -> list[tuple[int, int]]:
     return [(private.version_of(weight), weight.data_ptr()) for weight in tables.weights]
 
@@ -92,29 +102,30 @@ def _keep(call: Call, gradient: Gradient) -> None:
     It is copied only if it must be: always copying would add a sixth to a step with short bags.
     """
     if gradient.values.is_inference():  # such a tensor has no version to watch
-        gradient = _copied(gradient)
+        gradient = copied(gradient)
     sealed, pass_id = seal(gradient.values), private.backward_pass_id()
-
-    @uncompiled
-    def hand_over() -> None:
-        kept, kept_seal = gradient, sealed
-        if _is_shared(gradient.values) and seal(gradient.values) == sealed:
-            kept = _copied(gradient)
-            kept_seal = seal(kept.values)
-        call.pending.add(kept, kept_seal, call.tables, call.trainable, pass_id)
-
-    private.call_after_backward(hand_over)
+    private.call_after_backward(functools.partial(_hand_over, call, gradient, sealed, pass_id))
 
 
-def _copied(gradient: Gradient) -> Gradient:
+@uncompiled
+def _hand_over(call: Call, gradient: Gradient, sealed: object, pass_id: int) -> None:
+    if _is_shared(gradient.values) and seal(gradient.values) == sealed:
+        gradient = copied(gradient)
+        sealed = seal(gradient.values)
+    call.pending.add(gradient, sealed, call.tables, call.trainable, pass_id)
+
+
+def copied(gradient: Gradient) -> Gradient:
     with torch.inference_mode(False):
-        return gradient._replace(values=gradient.values.clone())
+        values = gradient.values
+        return gradient._replace(values=memory.like(values, values.shape).copy_(values))
 
 
 def _is_shared(values: torch.Tensor) -> bool:
     """Whether others may rightly write to this memory: NumPy, a process, a parameter's `.grad`."""
     storage = values.untyped_storage()
-    if not storage.resizable() or (values.is_cpu and storage.is_shared()):
+    is_foreign = not (storage.resizable() or memory.is_pooled(storage))
+    if is_foreign or (values.is_cpu and storage.is_shared()):
         return True
     # Our own holders are `values`, `storage` and, for a view, its base.
     own_holders = 2 + (private.base_of(values) is not None)

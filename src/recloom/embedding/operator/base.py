@@ -5,14 +5,15 @@ from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 
 from recloom._torch import private
 from recloom._torch.uncompiled import uncompiled
 from recloom.embedding.kernels import KernelChoice, select
 from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
-from recloom.embedding.kernels.layout import Features, Layout
-from recloom.embedding.operator import inputs
+from recloom.embedding.kernels.layout import Features, Layout, split
+from recloom.embedding.operator import inputs, library
 from recloom.embedding.store.base import Store, draw_seed
 from recloom.embedding.store.table import Table
 from recloom.errors import suggest
@@ -83,6 +84,8 @@ class Operator(nn.Module):
     """An operator looks up many features in many tables in one call."""
 
     _formats: Mapping[torch.dtype, Format]  # the dtypes that a table may have, and their meaning
+    _bits = 0  # This is how many a quantized value has.
+    _is_traceable = True
 
     def __init__(
         self,
@@ -101,7 +104,7 @@ class Operator(nn.Module):
         self.bad_ids = bad_ids
         self.kernels = kernels
         self._fault_log = FaultLog()
-        self._features = features
+        self._features, self._handle = features, library.new_handle(self)
         self._output_dtype = torch.float32
         self._checked: tuple[list[int], Tables] | None = None
         self._observers: tuple[Observer, ...] = ()
@@ -183,6 +186,8 @@ class Operator(nn.Module):
             of one dim. With any other mix, or pooled with `batch_sizes`, the tensors of
             `per_feature`, flattened and joined.
         """
+        if is_compiling() and self._is_traceable:
+            return self._traced(indices, offsets, per_sample_weights, batch_sizes)
         return self._run(indices, offsets, per_sample_weights, batch_sizes, False)[0]
 
     def per_feature(
@@ -194,8 +199,52 @@ class Operator(nn.Module):
         batch_sizes: Sequence[int] | None = None,
     ) -> list[torch.Tensor]:
         """Do as `forward`, but give each feature `[bags, dim]`, or `[ids, dim]` if unpooled."""
+        if is_compiling() and self._is_traceable:
+            output = self._traced(indices, offsets, per_sample_weights, batch_sizes)
+            return split(self._features, output, self._output_rows(indices, offsets, batch_sizes))
         output, layout = self._run(indices, offsets, per_sample_weights, batch_sizes, True)
         return layout.split(output)
+
+    def _traced(
+        self,
+        indices: torch.Tensor,
+        offsets: torch.Tensor,
+        weights: torch.Tensor | None,
+        batch_sizes: Sequence[int] | None,
+    ) -> torch.Tensor:
+        modules: Any = self._modules.values()
+        tables, handle = [module.weight for module in modules], None
+        if not torch.compiler.is_exporting():
+            trains = any(table.requires_grad for table in tables)
+            tables = [table.detach() for table in tables]
+            handle = self._handle if trains else self._handle.detach()
+        described = self._features.text, self._bits, self.bad_ids == "skip", self.kernels
+        sizes = None if batch_sizes is None else list(batch_sizes)
+        output: torch.Tensor = library.lookup(
+            tables, *described, indices, offsets, weights, sizes, handle
+        )
+        return output.to(self._output_dtype)
+
+    def _output_rows(
+        self, indices: torch.Tensor, offsets: torch.Tensor, batch_sizes: Sequence[int] | None
+    ) -> list[int]:
+        """Count each feature's rows, in a way that can be traced."""
+        unpooled = self._features.unpooled
+        bags = list(batch_sizes or [(offsets.shape[0] - 1) // len(unpooled)] * len(unpooled))
+        if len(unpooled) == 1 or not any(unpooled):
+            return [indices.shape[0]] if unpooled[0] else bags
+        rows, first = [], 0
+        for count, by_id in zip(bags, unpooled, strict=True):
+            rows.append(
+                private.size_from(offsets[first + count] - offsets[first]) if by_id else count
+            )
+            first += count
+        return rows
+
+    def reset_parameters(self) -> None:
+        """Draw every table's rows again, as after `to_empty`."""
+        for table in self.tables:
+            self._table_module(table.name).reset_parameters()
 
     @uncompiled
     def _run(
@@ -255,7 +304,10 @@ class Operator(nn.Module):
         return tables
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_checked": None, "_observers": ()}
+        return {**super().__getstate__(), "_checked": None, "_observers": (), "_handle": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_handle": library.new_handle(self)})
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Follow `.to()` and its kin: the output takes a dtype that the whole model is given."""

@@ -1,6 +1,7 @@
 """The trainable table-batched embedding operator."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self
@@ -8,16 +9,19 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from recloom._torch import private
 from recloom.embedding.kernels import KernelChoice
-from recloom.embedding.kernels.interface import Format, Kernels, Lookups, Tables
+from recloom.embedding.kernels.interface import Format, Gradient, Kernels, Lookups, Tables
 from recloom.embedding.kernels.layout import Features
-from recloom.embedding.operator.autograd import ANCHOR, Call, Lookup
+from recloom.embedding.operator.autograd import Call, copied, look_up
 from recloom.embedding.operator.base import BadIds, Operator
-from recloom.embedding.operator.pending import PendingGradients
+from recloom.embedding.operator.pending import PendingGradients, seal
 from recloom.embedding.operator.torch_modules import TorchEmbedding, copy_weights, tables_like
 from recloom.embedding.store import store_for
 from recloom.embedding.store.base import draw_seed
 from recloom.embedding.store.table import TABLE_DTYPES, Table
+
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 class BatchedEmbedding(Operator):
@@ -43,6 +47,7 @@ class BatchedEmbedding(Operator):
 
     _formats: Mapping[torch.dtype, Format] = MappingProxyType({d: d for d in TABLE_DTYPES})
     _split_by_column: frozenset[int] = frozenset()  # the tables whose rows lie on several ranks
+    _is_borrowed = False  # whether the tables belong to modules that `replace_embeddings` changed
 
     def __init__(
         self,
@@ -107,13 +112,20 @@ class BatchedEmbedding(Operator):
     ) -> torch.Tensor:
         if not torch.is_grad_enabled():
             return kernels.forward(lookups, tables)
-        trainable = self._trainable(tables)
-        call = Call(kernels, lookups, tables, self._pending, trainable)
-        output: torch.Tensor = Lookup.apply(ANCHOR if trainable else None, per_sample_weights, call)
-        return output
+        call = Call(kernels, lookups, tables, self._pending, self._trainable(tables))
+        return look_up(call, per_sample_weights)
+
+    def _keep(self, gradient: Gradient, numbers: frozenset[int] | None = None) -> None:
+        """Keep a copy of a gradient that has not come through `_look_up`, for the next step."""
+        tables, gradient = self._checked_tables(), copied(gradient)
+        numbers = self._trainable(tables) if numbers is None else numbers
+        sealed, pass_id = seal(gradient.values), private.backward_pass_id()
+        self._pending.add(gradient, sealed, tables, numbers, pass_id)
 
     @staticmethod
     def _trainable(tables: Tables) -> frozenset[int]:
+        if all(map(_REQUIRES_GRAD, tables.parameters)):
+            return tables.features.numbers
         return frozenset([i for i, weight in enumerate(tables.parameters) if weight.requires_grad])
 
     def _default_seed(self) -> int:

@@ -10,6 +10,7 @@ from torch import nn
 from recloom.embedding.kernels import KernelChoice
 from recloom.embedding.operator.base import BadIds
 from recloom.embedding.operator.batched import BatchedEmbedding
+from recloom.embedding.operator.positions import PositionWeights
 from recloom.embedding.operator.quantized import QuantizedEmbedding
 from recloom.embedding.operator.sparse_batch import SparseBatch
 from recloom.embedding.operator.torch_modules import TorchEmbedding, copy_weights, tables_like
@@ -28,6 +29,7 @@ class EmbeddingCollection(nn.Module):
         tables: The tables.
         features: The name of the table that each feature reads; by default, each table has one
             feature of its own name. A batch may order them otherwise, and hold others too.
+        position_weights: By feature, how many places of a bag get a learned weight of their own.
 
     The other arguments are those of `BatchedEmbedding`.
     """
@@ -43,6 +45,7 @@ class EmbeddingCollection(nn.Module):
         offset_dtype: torch.dtype = torch.int64,
         bad_ids: BadIds = "raise",
         kernels: KernelChoice = "auto",
+        position_weights: Mapping[str, int] | None = None,
     ) -> None:
         super().__init__()
         tables = tuple(tables)
@@ -64,6 +67,9 @@ class EmbeddingCollection(nn.Module):
             kernels=kernels,
         )
         self.operator._features = replace(self.operator._features, names=self.features)
+        self.position_weights = (
+            PositionWeights(self.features, position_weights) if position_weights else None
+        )
 
     @classmethod
     def from_modules(
@@ -75,13 +81,22 @@ class EmbeddingCollection(nn.Module):
         """Copy `nn.EmbeddingBag` or `nn.Embedding` modules, given by table name."""
         collection = cls(tables_like(modules), features, **options)
         copy_weights(modules, collection.operator)
+        if collection.position_weights is not None:
+            collection.position_weights.to(collection.weight(next(iter(modules))).device)
         return collection
 
     def weight(self, name: str) -> torch.Tensor:
         """The operator's `weight`."""
         return self.operator.weight(name)
 
+    def reset_parameters(self) -> None:
+        """Draw every table's rows again, as after `to_empty`."""
+        self.operator.reset_parameters()
+        if self.position_weights is not None:
+            self.position_weights.reset_parameters()
+
     def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
         self.operator.zero_grad(set_to_none)
 
     def forward(self, batch: Any) -> dict[str, torch.Tensor]:
@@ -128,7 +143,9 @@ class EmbeddingCollection(nn.Module):
         own, parts, present, first = self._own_features(batch), [], {}, 0
         count = len(self.features)
         for name, bags in zip(
-            self.features, own.batch_sizes or [(len(own.offsets) - 1) // count] * count, strict=True
+            self.features,
+            own.batch_sizes or [(own.offsets.shape[0] - 1) // count] * count,
+            strict=True,
         ):
             starts, ends = (
                 own.offsets[first : first + bags],
@@ -141,7 +158,7 @@ class EmbeddingCollection(nn.Module):
                 bounds[:, 0] = starts
                 starts, present[name] = bounds[:, :-1].flatten(), bounds.diff() > 0
             parts.append(starts)
-        offsets, sizes = torch.cat([*parts, own.offsets[-1:]]), [*map(len, parts)]
+        offsets, sizes = torch.cat([*parts, own.offsets[-1:]]), [x.shape[0] for x in parts]
         outputs = self.operator.per_feature(own.indices, offsets, own.weights, batch_sizes=sizes)
         return {
             name: output.unflatten(0, present[name].shape) if name in present else output
@@ -153,14 +170,15 @@ class EmbeddingCollection(nn.Module):
             raise ValueError(f"{what} needs every table to have sum or mean pooling.")
 
     def _own_features(self, batch: Any) -> SparseBatch:
-        if isinstance(batch, SparseBatch):
-            return batch.select(self.features)
-        if hasattr(batch, "stride_per_key"):
-            return SparseBatch._from_keyed_jagged(batch).select(self.features)
-        raise TypeError(
-            f"Expected a SparseBatch or a KeyedJaggedTensor, got {type(batch).__name__}. "
-            "SparseBatch.from_lists builds one from a dictionary."
-        )
+        if not isinstance(batch, SparseBatch):
+            if not hasattr(batch, "stride_per_key"):
+                raise TypeError(
+                    f"Expected a SparseBatch or a KeyedJaggedTensor, got {type(batch).__name__}. "
+                    "SparseBatch.from_lists builds one from a dictionary."
+                )
+            batch = SparseBatch._from_keyed_jagged(batch)
+        own: SparseBatch = batch.select(self.features)
+        return own if self.position_weights is None else self.position_weights(own)
 
 
 def _inverse_indices(batch: Any) -> dict[str, torch.Tensor] | None:

@@ -36,6 +36,13 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
+def _integers(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    check_vector(name, tensor, device)
+    if tensor.dtype not in INTEGER_DTYPES:
+        check_integer_dtype(name, tensor.dtype)
+    return plain(tensor)
+
+
 def check_call(
     kernels: Kernels,
     features: Features,
@@ -48,9 +55,7 @@ def check_call(
     will_split: bool,
 ) -> Lookups:
     """Return a private, checked copy of the input, in which skipped ids are marked."""
-    for name, tensor in (("indices", indices), ("offsets", offsets)):
-        check_vector(name, tensor, device)
-        check_integer_dtype(name, tensor.dtype)
+    indices, offsets = _integers("indices", indices, device), _integers("offsets", offsets, device)
     ids = indices.numel()
     if ids > MAX_IDS:
         raise ValueError(f"A call takes at most {MAX_IDS:,} ids, got {ids:,}. Split the batch.")
@@ -66,7 +71,7 @@ def check_call(
     sizes = check_batch_sizes(len(features), offsets.numel(), batch_sizes)
     uniform = isinstance(sizes, int)
     layout = (_side_by_side if uniform else Layout.side_by_side)(features, sizes)
-    lookups = kernels.check(plain(indices), plain(offsets), layout, fault_log)
+    lookups = kernels.check(indices, offsets, layout, fault_log)
     if lookups is None:
         raise faults.offsets_error(layout, offsets, ids)
     if lookups.skipped:

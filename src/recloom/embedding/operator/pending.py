@@ -51,22 +51,29 @@ class PendingGradients:
         pass_id: int,
     ) -> None:
         with self.lock:
-            owned = frozenset().union(*self.owners.values())
-            # Usually every table has an optimizer, which is quicker to see.
-            if not owned.issuperset(map(id, tables.parameters)) and (
-                orphans := [n for n in numbers if id(tables.parameters[n]) not in owned]
-            ):
-                name = tables.features.tables[min(orphans)].name
-                raise RuntimeError(
-                    f"Table {name!r} got a gradient, but no sparse optimizer trains it, and "
-                    "torch.optim's optimizers cannot. Once the model is loaded, create one, such "
-                    "as recloom.embedding.RowwiseAdagrad(model, lr=0.05), and call its step() "
-                    f"too. To freeze the table instead: weight({name!r}).requires_grad_(False)."
-                )
+            # An optimizer that was found to train all of these tables does so while it lives.
+            if (owner := tables.cache.get(self)) is None or owner() is None:
+                self._require_owners(tables, numbers)
             self._entries.append(_Entry(gradient, numbers, sealed))
             if pass_id != self._last_pass:
                 self._last_pass = pass_id
                 self._count_pass(tables, numbers)
+
+    def _require_owners(self, tables: Tables, numbers: frozenset[int]) -> None:
+        for owner, own in self.owners.items():
+            if own.issuperset(map(id, tables.parameters)):
+                tables.cache[self] = weakref.ref(owner)
+                return
+        owned = frozenset().union(*self.owners.values())
+        if orphans := [n for n in numbers if id(tables.parameters[n]) not in owned]:
+            name = tables.features.tables[min(orphans)].name
+            raise RuntimeError(
+                f"Table {name!r} got a gradient, but no sparse optimizer trains it, and "
+                "torch.optim's optimizers cannot. Once the model is loaded, create one, such as "
+                "recloom.embedding.RowwiseAdagrad(model, lr=0.05), and call its step() too, or "
+                "join both in a recloom.embedding.CombinedOptimizer. To freeze the table instead: "
+                f"weight({name!r}).requires_grad_(False)."
+            )
 
     def _count_pass(self, tables: Tables, numbers: frozenset[int]) -> None:
         self._passes += 1
@@ -90,6 +97,8 @@ class PendingGradients:
                     "and step, so no table was updated. Pass backward a clone of a buffer that "
                     "you reuse, or call output.register_hook(torch.clone)."
                 )
+            if len(self._entries) == 1:
+                return [([gradient], own)] if (own := tables & waiting) else []
             having = [([*found, gradient], group & waiting) for found, group in groups]
             lacking = [(found, group - waiting) for found, group in groups]
             groups = [group for group in having + lacking if group[1]]
@@ -119,7 +128,7 @@ class PendingGradients:
 
     def clear(self, tables: Collection[int], *, applied: bool = False) -> None:
         with self.lock:
-            self._entries = [
+            self._entries = self._entries and [
                 entry._replace(tables=left)
                 for entry in self._entries
                 if (left := entry.tables.difference(tables))

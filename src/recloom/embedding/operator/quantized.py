@@ -12,6 +12,7 @@ from recloom.embedding.kernels import reference
 from recloom.embedding.kernels.interface import Kernels, Lookups, Tables, quantized_row_bytes
 from recloom.embedding.operator.base import Operator
 from recloom.embedding.operator.batched import BatchedEmbedding, operators_in
+from recloom.embedding.operator.library import NO_QUANTIZED_GRADIENT
 from recloom.embedding.store.memory import MemoryStore
 from recloom.embedding.store.table import Table
 
@@ -56,9 +57,7 @@ class QuantizedEmbedding(Operator):
     ) -> torch.Tensor:
         wants_gradient = per_sample_weights is not None and per_sample_weights.requires_grad
         if wants_gradient and torch.is_grad_enabled():
-            raise RuntimeError(
-                "Quantized tables give per_sample_weights no gradient. Call under torch.no_grad()."
-            )
+            raise RuntimeError(NO_QUANTIZED_GRADIENT)
         return kernels.forward(lookups, tables)
 
 
@@ -74,6 +73,8 @@ def quantize(module: nn.Module, bits: int = 8) -> nn.Module:
     operators = operators_in(module)
     if not operators:
         raise ValueError(f"{type(module).__name__} holds no BatchedEmbedding to quantize.")
+    if any(operator._is_borrowed for operator in operators):
+        raise ValueError("Replaced modules cannot be quantized. Use from_modules for them instead.")
     # deepcopy takes what is in its memo as already copied, so the float tables never are.
     return copy.deepcopy(module, {id(op): QuantizedEmbedding(op, bits) for op in operators})
 

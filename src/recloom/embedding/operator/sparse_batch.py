@@ -1,12 +1,13 @@
 """A batch of id lists, keyed by feature name."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
 
+from recloom._torch import private
 from recloom.embedding.operator.inputs import check_batch_sizes, check_integer_dtype, check_vector
 from recloom.errors import suggest
 
@@ -78,14 +79,20 @@ class SparseBatch:
         """These features, in this order."""
         if tuple(keys) == tuple(self.keys):
             return self
-        if (ready := vars(self).get("_ahead", {}).pop(tuple(keys), None)) is not None:
+        is_traced = torch.compiler.is_compiling()
+        if (
+            not is_traced
+            and (ready := vars(self).get("_ahead", {}).pop(tuple(keys), None)) is not None
+        ):
             return cast(SparseBatch, ready)
         places = {key: place for place, key in enumerate(self.keys)}
         for key in keys:
             if key not in places:
                 raise KeyError(f"The batch has no feature {key!r}. {suggest(key, places)}")
-        sizes, firsts, bounds = self._boundaries()
         chosen = [places[key] for key in keys]
+        if is_traced:
+            return self._traced_select(keys, chosen)
+        sizes, firsts, bounds = self._boundaries()
 
         def gather(values: torch.Tensor) -> torch.Tensor:
             return torch.cat([values[bounds[place] : bounds[place + 1]] for place in chosen])
@@ -100,6 +107,19 @@ class SparseBatch:
             lengths.cumsum(0, dtype=lengths.dtype),
             None if self.weights is None else gather(self.weights),
             None if self.batch_sizes is None else [sizes[place] for place in chosen],
+        )
+
+    def _traced_select(self, keys: Sequence[str], chosen: list[int]) -> "SparseBatch":
+        sizes = None if self.batch_sizes is None else list(self.batch_sizes)
+        places, offsets = _select(
+            self.offsets, self.indices.shape[0], len(self.keys), chosen, sizes
+        )
+        return SparseBatch(
+            tuple(keys),
+            self.indices.index_select(0, places),
+            offsets,
+            None if self.weights is None else self.weights.index_select(0, places),
+            None if sizes is None else [sizes[place] for place in chosen],
         )
 
     def _select_ahead(self, keys: Sequence[str]) -> "SparseBatch":
@@ -125,6 +145,56 @@ class SparseBatch:
         if self.weights is not None and self.weights.shape != self.indices.shape:
             raise ValueError(f"weights must hold one float for each of the {ids} ids.")
         return sizes, firsts, bounds
+
+
+@torch.library.custom_op(
+    "recloom::select_features",
+    mutates_args=(),
+    schema="(Tensor offsets, SymInt ids, int features, int[] chosen, SymInt[]? batch_sizes) -> "
+    "(Tensor, Tensor)",
+)
+def _select(offsets: torch.Tensor, ids: int, features: int, chosen: list[int], sizes: Any) -> Any:
+    """Give the places of some features' ids, and their offsets."""
+    places, keys = torch.arange(ids, device=offsets.device), [*map(str, range(features))]
+    own = SparseBatch(keys, places, offsets, None, sizes).select([keys[x] for x in chosen])
+    return own.indices, own.offsets.clone()
+
+
+@_select.register_fake
+def _(offsets: torch.Tensor, ids: Any, features: int, chosen: list[int], sizes: Any) -> Any:
+    sizes = sizes or [(offsets.shape[0] - 1) // features] * features
+    if len(chosen) < features:
+        ids = torch.library.get_ctx().new_dynamic_size()
+    entries = sum(sizes[place] for place in chosen) + 1
+    return offsets.new_empty(ids, dtype=torch.int64), offsets.new_empty(entries)
+
+
+def _parts(batch: SparseBatch) -> tuple[list[tuple[Any, Any]], list[Any]]:
+    names = ["indices", "offsets"] + ["weights"] * (batch.weights is not None)
+    sizes = batch.batch_sizes
+    parts = [(private.GetAttrKey(name), getattr(batch, name)) for name in names]
+    return parts, [list(batch.keys), None if sizes is None else list(sizes)]
+
+
+def _flattened(batch: SparseBatch) -> tuple[list[Any], list[Any]]:
+    parts, rest = _parts(batch)
+    return [tensor for _, tensor in parts], rest
+
+
+def _unflattened(tensors: Iterable[Any], rest: list[Any]) -> SparseBatch:
+    indices, offsets, *weights = tensors
+    return SparseBatch(tuple(rest[0]), indices, offsets, next(iter(weights), None), rest[1])
+
+
+# So that a batch can be an input of an exported program, and be saved with it as its example.
+private.register_container(
+    SparseBatch,
+    _flattened,
+    _unflattened,
+    serialized_type_name="recloom.embedding.SparseBatch",
+    flatten_with_keys_fn=_parts,
+)
+torch.serialization.add_safe_globals([SparseBatch])
 
 
 def _convert(name: str, values: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:

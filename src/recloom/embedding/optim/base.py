@@ -19,7 +19,7 @@ from recloom.embedding.operator.base import TableModule
 from recloom.embedding.operator.batched import BatchedEmbedding
 from recloom.embedding.optim.groups import Group, UpdateGroup, find_tables, make_groups
 from recloom.embedding.optim.norms import NormMeter
-from recloom.embedding.optim.settings import check_settings
+from recloom.embedding.optim.settings import check_settings, unchangeable
 from recloom.embedding.store.table import Table
 from recloom.profiler import annotate
 
@@ -113,6 +113,7 @@ class SparseOptimizer(torch.optim.Optimizer):
     def _claim_tables(self) -> None:
         self._last_update_groups: dict[BatchedEmbedding, tuple[object, list[UpdateGroup]]] = {}
         self._norm_meter = NormMeter()
+        self._sound_groups: list[Group | None] = []  # These copies have passed `check_settings`.
         ids = frozenset(id(weight) for group in self.param_groups for weight in group["params"])
         for operator, _ in self._trained:
             operator._pending.owners[self] = ids
@@ -178,8 +179,10 @@ class SparseOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for group in self.param_groups:
-            check_settings(group)
+        if self.param_groups != self._sound_groups:
+            for group in self.param_groups:
+                check_settings(group)
+            self._sound_groups = [*map(unchangeable, self.param_groups)]
         rule = _with_clipping(self._rule)
         for operator, numbers in self._trained:
             pending = operator._pending
@@ -187,10 +190,11 @@ class SparseOptimizer(torch.optim.Optimizer):
                 for gradients, waiting in pending.waiting_for(numbers):
                     tables = operator._checked_tables()
                     device = tables.weights[0].device
-                    if any(gradient.values.device != device for gradient in gradients):
-                        raise RuntimeError("The tables moved after backward. Call zero_grad().")
-                    kernels = select(operator.kernels, device)
-                    lookups = sum(gradient.lookups.rows.numel() for gradient in gradients)
+                    kernels, lookups = select(operator.kernels, device), 0
+                    for gradient in gradients:
+                        lookups += gradient.lookups.rows.numel()
+                        if gradient.values.device != device:
+                            raise RuntimeError("The tables moved after backward. Call zero_grad().")
                     for update in self._update_groups(operator, tables, waiting):
                         settings = self._settings(update.group, update.next_step)
                         with annotate("recloom.embedding_update", lookups=lookups):
@@ -205,11 +209,10 @@ class SparseOptimizer(torch.optim.Optimizer):
     ) -> list[UpdateGroup]:
         """Group these tables for the kernels, or reuse the last grouping if nothing has changed."""
 
-        def inputs() -> object:
-            return tables, numbers, list(map(id, [*self.param_groups, *self.state.values()]))
-
         known, update_groups = self._last_update_groups.get(operator, (None, []))
-        if known == inputs() and all(update.is_current() for update in update_groups):
+        if known == (tables, numbers, self._layout()) and all(
+            map(UpdateGroup.is_current, update_groups)
+        ):
             return update_groups
         groups = {id(w): i for i, group in enumerate(self.param_groups) for w in group["params"]}
         members: dict[tuple[int, int], dict[int, dict[str, Any]]] = {}
@@ -227,8 +230,11 @@ class SparseOptimizer(torch.optim.Optimizer):
             UpdateGroup(self.param_groups[group], tables, states, names)
             for (group, _), states in members.items()
         ]
-        self._last_update_groups[operator] = inputs(), update_groups
+        self._last_update_groups[operator] = (tables, numbers, self._layout()), update_groups
         return update_groups
+
+    def _layout(self) -> list[int]:
+        return [*map(id, self.param_groups), *map(id, self.state.values())]
 
     def _checked_state(self, module: TableModule) -> dict[str, Any]:
         """Return a table's state, which is created on first use."""

@@ -4,20 +4,26 @@ A parameter group is PyTorch's: tables that share their settings. An update grou
 that a single kernel launch can update.
 """
 
+import itertools
 import warnings
 import zlib
 from collections.abc import Collection, Mapping
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import nn
 
+from recloom._torch import private
 from recloom.embedding.kernels import rounding
 from recloom.embedding.kernels.interface import Tables, Targets
 from recloom.embedding.operator.batched import BatchedEmbedding, operators_in
 from recloom.errors import suggest
 
 Group = dict[str, Any]
+
+_STEP = itemgetter("step")
+_WATCHED_STEPS = 16
 
 
 def find_tables(
@@ -74,7 +80,7 @@ class UpdateGroup:
         states: dict[int, dict[str, Any]],
         names: list[str],
     ) -> None:
-        self.group = group
+        self.group, self._steps = group, 0
         self._states, self._names = list(states.values()), names
         self._weights = [tables.weights[number] for number in states]
         self._parameters = [tables.parameters[number] for number in states]
@@ -84,12 +90,13 @@ class UpdateGroup:
         self.targets = Targets(tables, list(states), tensors)
 
     def _state_addresses(self) -> list[int]:
-        return [state[name].data_ptr() for name in self._names for state in self._states]
+        tensors = (map(itemgetter(name), self._states) for name in self._names)
+        return [*map(torch.Tensor.data_ptr, itertools.chain(*tensors))]
 
     def is_current(self) -> bool:
         """Whether the optimizer's state, which users may edit, is still what this was made from."""
         try:
-            steps = {state["step"] for state in self._states}
+            steps = {*map(_STEP, self._states)}
             return len(steps) == 1 and self._state_addresses() == self._addresses
         except KeyError:
             return False
@@ -107,10 +114,14 @@ class UpdateGroup:
 
     def advance(self) -> None:
         """Record that the kernels have updated the tables."""
-        torch.autograd.graph.increment_version(self._weights)
+        private.increment_versions(self._weights)
+        step = self.next_step
         for state in self._states:
-            state["step"] += 1
-        if any(parameter.grad is not None for parameter in self._parameters):
+            state["step"] = step
+        # Asking every table on every step would be a twentieth of a small one.
+        self._steps += 1
+        is_due = self._steps < _WATCHED_STEPS or not self._steps % _WATCHED_STEPS
+        if is_due and any(parameter.grad is not None for parameter in self._parameters):
             warnings.warn(
                 "A table has a dense .grad, from using its weight outside a lookup. Sparse "
                 "optimizers do not apply that: give the table to a torch.optim optimizer too.",

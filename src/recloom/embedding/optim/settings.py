@@ -51,3 +51,10 @@ def check_settings(settings: Mapping[str, Any]) -> None:
                 valid = False
             if not valid:
                 raise ValueError(f"{name} must be {wanted}, got {value!r}.")
+
+
+def unchangeable(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """Copy a parameter group, unless one of its settings could be changed in place."""
+    values = (value for name, value in settings.items() if name in _RANGES)
+    is_fixed = all(isinstance(value, int | float | tuple | None) for value in values)
+    return dict(settings) if is_fixed else None

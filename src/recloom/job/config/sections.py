@@ -209,6 +209,8 @@ class RunSettings(Section):
     """cpu, cuda or cuda:N; auto is a GPU if there is one."""
     threads: Annotated[int, Field(ge=0, le=1024)] = 0
     """How many threads to train on; 0 leaves that to PyTorch."""
+    compile: bool = False
+    """Train through torch.compile, which on a CPU needs a C++ compiler. It suits long runs."""
     hooks: list[HookSettings] = Field(default=[])
     """Your own, as "module:Class" or { path = "module:Class", args = { x = 1 } }."""
 

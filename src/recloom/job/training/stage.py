@@ -1,11 +1,13 @@
 """One stage of a job: a model, its batches, and a trainer that runs it with some hooks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
 
 from recloom._distributed.group import ProcessGroup
+from recloom._torch import private
 from recloom.errors import UserError
 from recloom.features.forgetting import Forgetting, without_late_ids
 from recloom.features.rows import Chain, Integers, Rows
@@ -19,6 +21,21 @@ from recloom.job.training.preparing import Ready
 from recloom.job.training.warm_start import EarlierRun
 from recloom.tasks.objective import Objective
 from recloom.train import Hook, Run, StepResult, Trainer
+
+
+def _compile(model: nn.Module) -> None:
+    """Only training is compiled. Validation then gives the very scores that `predict` will."""
+    eager = model.forward
+    compiled = torch.compile(eager, dynamic=True)
+
+    def forward(*inputs: Any, **options: Any) -> Any:
+        try:
+            return (compiled if model.training else eager)(*inputs, **options)
+        except private.compiler_errors() as error:
+            cause = str(error).strip().splitlines()[0]
+            raise UserError(f"The model cannot be compiled: {cause} Drop run.compile.") from None
+
+    model.forward = forward
 
 
 class Stage:
@@ -47,6 +64,8 @@ class Stage:
             if group.rank:
                 # The ranks must drop out different units.
                 torch.manual_seed(config.training.seed + group.rank)
+        if config.run.compile:
+            _compile(self.model)
         if warm:
             group.together(lambda: EarlierRun(config).initialise(self.model))
 

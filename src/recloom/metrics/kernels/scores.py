@@ -1,4 +1,4 @@
-"""Compiled loops that count each class's weight at each score, exactly or in a `Sketch`."""
+"""Compiled loops that count each class's weight in the bins of a `Sketch`."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from recloom._native.compiler import loop
-from recloom.metrics.definitions import Array, Curve
+from recloom._native.intrinsics import prefetch
+from recloom.metrics.definitions import Array
 
 Piece = tuple[Array, Array, Array]  # some rows' p, y and w
 
@@ -16,19 +17,20 @@ _HALF = 0x3FE0000000000000 >> 1
 ONE = 2 * _HALF
 ABOVE_ONE = ONE - (0x3FF0000000000000 >> 1)
 UNUSED = 2**63 - 1
-_MAGNITUDE = 0x7FFFFFFF  # a float32 without its sign
 _BIN = np.dtype([("name", np.int64), ("negative", np.float64), ("positive", np.float64)])
-_BLOCK = 2048
+_BLOCK, _AHEAD = 2048, 24
 _SCRAMBLE = 0x5851F42D4C957F2D
 
 
-def decode(keys: Array) -> Array:
-    def floats(halves: Array) -> Array:
-        return (halves << 1).view(np.float64)
-
-    with np.errstate(invalid="ignore"):  # in the branches that are not taken
-        upper = np.where(keys <= ONE, 1 - floats(ONE - keys), floats(keys - ABOVE_ONE))
-        return np.where(keys <= _HALF, np.copysign(floats(np.abs(keys)), keys), upper)
+@loop
+def read_out(keys: Array, weights: Array, order: Array, curve: Array) -> None:
+    """Write the score and the two weights of each of these bins."""
+    for place, own in enumerate(order):
+        key = keys[own]
+        half = abs(key) if key <= _HALF else ONE - key if key <= ONE else key - ABOVE_ONE
+        size = np.int64(half << 1).view(np.float64)
+        curve[0, place] = -size if key < 0 else 1 - size if _HALF < key <= ONE else size
+        curve[1, place], curve[2, place] = weights[own, 0], weights[own, 1]
 
 
 @loop
@@ -56,6 +58,9 @@ def add(
     """Return one level of a `Sketch`, from these bins and rows."""
     capacity = min(limit, len(keys) + sum(len(p) for p, _, _ in pieces))
     table = np.empty(2 << (capacity - 1).bit_length(), _BIN)
+    if not len(keys) and len(pieces[0][0]) > 4 * limit:  # Some rows give a bound, and a close one.
+        p, y, w = (column[: 3 * limit] for column in pieces[0])
+        shift = max(shift, _least_shift(keys, [(p, y, w)], limit))
     # Except at first, one more bit nearly always makes room.
     for tried in itertools.count():
         count = _refill(table, keys, weights.ravel(), shift, capacity)
@@ -73,6 +78,8 @@ def _least_shift(keys: Array, pieces: Sequence[Piece], limit: int) -> int:
     everything = np.concatenate([keys, *(encode(*piece) for piece in pieces)])
     everything.sort()
     changes = (everything[1:] ^ everything[:-1])[everything[1:] != UNUSED]
+    if len(changes) < limit:
+        return 0
     # It must erase all but the limit - 1 greatest changes between neighbours.
     return int(np.partition(changes.view(np.uint64), -limit)[-limit]).bit_length()
 
@@ -108,6 +115,8 @@ def _insert(
 ) -> int:
     mask = len(table) - 1
     for row in range(len(keys)):
+        coming = keys[np.uint64(min(row + _AHEAD, len(keys) - 1))] >> shift
+        prefetch(table.ctypes.data + (coming & mask) * table.itemsize)
         # Neighbouring bins get neighbouring slots, so the busy ones share cache lines and rarely
         # collide. Only a collision scrambles.
         name = keys[row] >> shift
@@ -137,63 +146,3 @@ def _occupied(table: Array, shift: int, keys: Array, weights: Array) -> None:
         keys[place] = entry.name << shift
         weights[place, 0], weights[place, 1] = entry.negative, entry.positive
         place += entry.name != UNUSED
-
-
-def exact_curve(p: Array, y: Array, w: Array) -> Curve:
-    """Return the curve of the rows that count."""
-    # NumPy sorts values several times as fast as indices, so the usual row is packed into one.
-    if p.dtype == np.float32:
-        packed = np.empty(len(p), np.int64)
-        if (count := _pack(p.view(np.int32), y, w.view(np.int32), packed)) >= 0:
-            packed[:count].sort()
-            p, y, w = np.empty((3, count), np.float32)
-            _unpack(packed[:count], p, y, w)
-            return _curve(p, y, w)
-    kept = np.flatnonzero(~np.isnan(y) & (w != 0))
-    order = kept[np.argsort(p[kept])]
-    return _curve(p[order], y[order], w[order])
-
-
-def _curve(p: Array, y: Array, w: Array) -> Curve:
-    negative, positive = np.empty((2, len(p)))  # unlike Numba, NumPy asks for huge pages
-    count = _collapse(p, y, w, negative, positive)
-    return Curve(p[:count], negative[:count], positive[:count])
-
-
-@loop
-def _pack(scores: Array, y: Array, weights: Array, packed: Array) -> int:
-    """Pack, from the top, the score's rank among float32s, the label's bit and the weight's 31.
-
-    Returns the number of rows that count, or -1 if a label is between 0 and 1.
-    """
-    count, soft = 0, False
-    for row in range(len(y)):
-        size, weight = np.int64(scores[row] & _MAGNITUDE), np.int64(weights[row] & _MAGNITUDE)
-        soft |= (y[row] > 0) & (y[row] < 1) & (weight != 0)
-        rank = -size if scores[row] < 0 else size
-        packed[count] = rank << 32 | np.int64(y[row] == 1) << 31 | weight
-        count += (y[row] == y[row]) & (weight != 0)
-    return -1 if soft else count
-
-
-@loop
-def _unpack(packed: Array, p: Array, y: Array, w: Array) -> None:
-    for row in range(len(packed)):
-        rank = packed[row] >> 32
-        size = np.int32(abs(rank)).view(np.float32)
-        p[row], y[row] = -size if rank < 0 else size, packed[row] >> 31 & 1
-        w[row] = np.int32(packed[row] & _MAGNITUDE).view(np.float32)
-
-
-@loop
-def _collapse(p: Array, y: Array, w: Array, negative: Array, positive: Array) -> int:
-    """Sum each run of equal scores. The distinct ones overwrite `p`."""
-    count, previous, against, towards = 0, np.nan, 0.0, 0.0
-    for row in range(len(p)):
-        if p[row] != previous:
-            count, previous, against, towards = count + 1, p[row], 0.0, 0.0
-        label, place = np.float64(y[row]), np.uint64(count - 1)
-        against += w[row] * (1 - label)
-        towards += w[row] * label
-        p[place], negative[place], positive[place] = previous, against, towards
-    return count

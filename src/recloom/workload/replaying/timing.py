@@ -56,6 +56,9 @@ class Contender:
             [pool[: shape.numel()].view(shape) for pool, (shape, _) in zip(pools, own, strict=True)]
             for own in outputs
         ]
+        if all(own == outputs[0] for own in outputs):
+            # The operator copies a gradient that has other views, which training's do not.
+            self._gradients = [[x.clone() for x in self._gradients[0]]] * len(outputs)
 
     def turn(self) -> list[tuple[float, float]]:
         """Step through the batches, and give the seconds of each forward and of each step."""

@@ -3,11 +3,12 @@
 import ctypes
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from recloom._torch import memory
 from recloom.embedding.kernels.cpu import lookup_drivers, lookup_routines, threads
-from recloom.embedding.kernels.cpu.records import LOOKAHEAD, Call, Check
+from recloom.embedding.kernels.cpu.records import Call, Check
 from recloom.embedding.kernels.cpu.update_launch import update
 from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import Gradient, Lookups, Tables
@@ -15,12 +16,7 @@ from recloom.embedding.kernels.layout import Layout
 
 __all__ = ["check", "forward", "update", "weights_gradient"]
 
-_CPU = torch.device("cpu")
-
-
-def _empty(shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    # Explicit, because the caller may have changed PyTorch's default dtype or device.
-    return torch.empty(shape, dtype=dtype, device=_CPU)
+_CPU = torch.device("cpu")  # The caller may have changed PyTorch's default device.
 
 
 def _pieces(features: int, work: int, team: int) -> int:
@@ -32,29 +28,18 @@ def check(
     indices: torch.Tensor, offsets: torch.Tensor, layout: Layout, fault_log: FaultLog
 ) -> Lookups | None:
     ids, entries, features = indices.numel(), offsets.numel(), len(layout.records)
-    rows = _empty(ids + LOOKAHEAD, torch.int32).resize_(ids)  # keeps the larger storage
-    own_offsets = _empty(entries, torch.int32)
+    rows = torch.empty(ids, dtype=torch.int32, device=_CPU)
+    own_offsets = torch.empty(entries, dtype=torch.int32, device=_CPU)
     team = threads.count(ids + entries)
     job = Check(
-        indices=indices.data_ptr(),
-        index_bytes=indices.itemsize,
-        ids=ids,
-        offsets=offsets.data_ptr(),
-        offset_bytes=offsets.itemsize,
-        bags=entries - 1,
-        rows=rows.data_ptr(),
-        own_offsets=own_offsets.data_ptr(),
-        features=layout.address,
-        feature_count=features,
-        threads=team,
-        pieces=_pieces(features, ids, team),
+        *(0, 0, 0, 0),
+        *(indices.data_ptr(), indices.itemsize, ids),
+        *(offsets.data_ptr(), offsets.itemsize, entries - 1),
+        *(rows.data_ptr(), own_offsets.data_ptr(), layout.address, features),
+        *(team, _pieces(features, ids, team)),
     )
-    threads.run(lookup_drivers.check_offsets(), job, team)
-    if job.bad:
-        return None
-    job.next_task = 0
-    threads.run(lookup_drivers.check_ids(), job, team)
-    return Lookups(layout, rows, own_offsets, None, job.bad)
+    threads.run(lookup_drivers.check(), job, team)
+    return None if job.bad_offsets else Lookups(layout, rows, own_offsets, None, job.bad_ids)
 
 
 def _walk(
@@ -67,30 +52,21 @@ def _walk(
     """Run the routines that `build` makes over every output row."""
     layout, weights = lookups.layout, lookups.weights
     key = (build, weights is not None)
-    if key not in tables.cache:
-        array = ctypes.c_int64 * len(tables.weights)
+    if (known := tables.cache.get(key)) is None:
         pairs = zip(tables.features.tables, tables.formats, strict=True)
         routines = [build(t.dim, t.pooling, format, weights is not None) for t, format in pairs]
-        addresses = [weight.data_ptr() for weight in tables.weights]
-        tables.cache.setdefault(key, (array(*routines), array(*addresses)))
-    routines_address, tables_address = map(ctypes.addressof, tables.cache[key])
+        both = np.array([routines, [weight.data_ptr() for weight in tables.weights]], np.int64)
+        known = tables.cache.setdefault(key, (both, [each.ctypes.data for each in both]))
+    features = len(layout.records)
     work = target.numel() + lookups.rows.numel() * layout.features.mean_dim
     team = threads.count(work)
     stretches = (ctypes.c_int64 * team)()
     job = Call(
-        threads=team,
-        stretches=ctypes.addressof(stretches),
-        features=layout.address,
-        feature_count=len(layout.records),
-        pieces=_pieces(len(layout.records), work, team),
-        routines=routines_address,
-        tables=tables_address,
-        rows=lookups.rows.data_ptr(),
-        offsets=lookups.offsets.data_ptr(),
-        weights=0 if weights is None else weights.data_ptr(),
-        skipped=lookups.skipped,
-        source=0 if source is None else source.data_ptr(),
-        target=target.data_ptr(),
+        *(lookups.rows.data_ptr(), lookups.offsets.data_ptr()),
+        *(0 if weights is None else weights.data_ptr(), lookups.skipped),
+        *(0 if source is None else source.data_ptr(), target.data_ptr()),
+        *(team, ctypes.addressof(stretches), 0, 0),
+        *(layout.address, features, _pieces(features, work, team), *known[1]),
     )
     threads.run(lookup_drivers.walk_outputs(), job, team)
 
@@ -102,6 +78,6 @@ def forward(lookups: Lookups, tables: Tables) -> torch.Tensor:
 
 
 def weights_gradient(gradient: Gradient, tables: Tables) -> torch.Tensor:
-    result = _empty(gradient.lookups.rows.numel()).zero_()
+    result = torch.zeros_like(gradient.lookups.rows, dtype=torch.float32)
     _walk(lookup_routines.weights_gradient, gradient.lookups, tables, gradient.values, result)
     return result

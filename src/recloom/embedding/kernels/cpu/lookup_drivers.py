@@ -7,7 +7,7 @@ import numpy as np
 from recloom._native.intrinsics import call, fetch_add, helper, pointer, record
 from recloom.embedding.kernels.cpu.drivers import driver
 from recloom.embedding.kernels.cpu.records import CALL, CHECK
-from recloom.embedding.kernels.cpu.scheduling import claim
+from recloom.embedding.kernels.cpu.scheduling import claim, thread_number
 from recloom.embedding.kernels.interface import SKIPPED
 from recloom.embedding.kernels.layout import FEATURE
 
@@ -41,42 +41,49 @@ def _piece(begin: int, end: int, task: int, pieces: int) -> tuple[int, int]:
     return begin + size * piece // pieces, begin + size * (piece + 1) // pieces
 
 
-@driver
-def check_offsets(address: Any) -> None:
+@helper
+def _check_offsets(job: Any, task: int) -> None:
     """Judges the copy, which no other thread of the caller's can change under it."""
-    job = record(address, CHECK, 0)
     copy, count = pointer(job.own_offsets, np.int32), job.bags + 1
-    while True:
-        task = fetch_add(job, "next_task", 1)
-        if task >= job.threads:
-            break
-        begin, end = _piece(np.int64(0), count, task, job.threads)
-        bad = _copy_below(job.offsets, job.offset_bytes, job.own_offsets, begin, end, job.ids + 1)
-        falls = False
-        for position in range(begin, end - 1):
-            falls |= copy[position + 1] < copy[position]
-        if fetch_add(job, "finished", 1) == job.threads - 1:  # the last one checks the seams
-            falls |= copy[0] != 0 or copy[count - 1] != job.ids
-            for piece in range(1, job.threads):
-                seam = max(1, _piece(np.int64(0), count, piece, job.threads)[0])
-                falls |= seam < count and copy[seam] < copy[seam - 1]
-        fetch_add(job, "bad", bad + falls)
+    begin, end = _piece(np.int64(0), count, task, job.threads)
+    bad = _copy_below(job.offsets, job.offset_bytes, job.own_offsets, begin, end, job.ids + 1)
+    falls = False
+    for position in range(begin, end - 1):
+        falls |= copy[position + 1] < copy[position]
+    fetch_add(job, "bad_offsets", bad + falls)
+    if fetch_add(job, "finished", 1) == job.threads - 1:  # The last one checks the seams.
+        falls = copy[0] != 0 or copy[count - 1] != job.ids
+        for piece in range(1, job.threads):
+            seam = max(1, _piece(np.int64(0), count, piece, job.threads)[0])
+            falls |= seam < count and copy[seam] < copy[seam - 1]
+        fetch_add(job, "bad_offsets", np.int64(falls))
+        fetch_add(job, "finished", 1)
+
+
+@helper
+def _check_ids(job: Any, task: int) -> None:
+    offsets = pointer(job.own_offsets, np.int32)
+    feature = record(job.features, FEATURE, task // job.pieces)
+    begin, end = offsets[feature.first_bag], offsets[feature.first_bag + feature.bags]
+    begin, end = _piece(np.int64(begin), np.int64(end), task, job.pieces)
+    bad = _copy_below(job.indices, job.index_bytes, job.rows, begin, end, feature.rows)
+    if bad:
+        fetch_add(job, "bad_ids", bad)
 
 
 @driver
-def check_ids(address: Any) -> None:
+def check(address: Any) -> None:
     job = record(address, CHECK, 0)
-    offsets = pointer(job.own_offsets, np.int32)
-    while True:
+    task = fetch_add(job, "next_task", 1)
+    while task < job.threads:
+        _check_offsets(job, task)
         task = fetch_add(job, "next_task", 1)
-        if task >= job.feature_count * job.pieces:
-            break
-        feature = record(job.features, FEATURE, task // job.pieces)
-        begin, end = offsets[feature.first_bag], offsets[feature.first_bag + feature.bags]
-        begin, end = _piece(np.int64(begin), np.int64(end), task, job.pieces)
-        bad = _copy_below(job.indices, job.index_bytes, job.rows, begin, end, feature.rows)
-        if bad:
-            fetch_add(job, "bad", bad)
+    # Every piece of the offsets is in the hands of a running thread, so this wait is short.
+    while fetch_add(job, "finished", 0) <= job.threads:
+        pass
+    while task < job.threads + job.feature_count * job.pieces and not job.bad_offsets:
+        _check_ids(job, task - job.threads)
+        task = fetch_add(job, "next_task", 1)
 
 
 @driver
@@ -84,7 +91,7 @@ def walk_outputs(address: Any) -> None:
     """Hand each feature's output rows, a piece at a time, to its table's routine."""
     job = record(address, CALL, 0)
     routines, tables = pointer(job.routines, np.int64), pointer(job.tables, np.int64)
-    thread = fetch_add(job, "arrived", 1)
+    thread = thread_number(job)
     while True:
         task = claim(job, thread, job.feature_count * job.pieces)
         if task < 0:

@@ -28,6 +28,7 @@ class _Walk(Function):
         self._start, self._stride = (feature.field(FEATURE, name) for name in ("start", "stride"))
         self._offsets = offsets + feature.field(FEATURE, "first_bag") * 4
         self._first_id = self._offsets.index(0)
+        self._last_id = self._start_of(self._last) - 1
 
     def _start_of(self, output: Value) -> Value:
         return self._first_id + output if self._pooling == "none" else self._offsets.index(output)
@@ -55,7 +56,7 @@ class _Walk(Function):
 
     def prefetch(self, rows: Rows, position: Value, tile: list[Piece]) -> None:
         distance = prefetch_distance(rows.row_bytes)
-        rows.prefetch(self.rows.index(position + distance), tile)
+        rows.prefetch(self.rows.index((position + distance).clamp(max=self._last_id)), tile)
 
     def mean_factor(self, begin: Value, end: Value) -> Value | float:
         if self._pooling != "mean":

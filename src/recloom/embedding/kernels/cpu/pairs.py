@@ -13,40 +13,31 @@ import torch
 
 from recloom._native import compiler
 from recloom._native.builder import F32, I64, Function, Value, Variable
-from recloom._native.intrinsics import call, fetch_add, record
-from recloom.embedding.kernels.cpu import threads
-from recloom.embedding.kernels.cpu.drivers import driver
+from recloom.embedding.kernels.cpu.blocks import BLOCK_FIELDS, run_blocks
 from recloom.embedding.kernels.cpu.rows import sum_pieces, tiles
 from recloom.embedding.kernels.layout import record_type
 
 # `joined` is the output or its gradient. A sample's vectors are its `first`, then its `others`.
 _JOB = record_type(
-    *("next_task", "samples", "routine", "vectors"),
+    *(*BLOCK_FIELDS, "vectors"),
     *("first", "others", "joined", "first_gradient", "others_gradient"),
 )
 _Job: Any = np.ctypeslib.as_ctypes_type(_JOB)
-_CLAIMED = 32  # samples at a time
-
-
-@driver
-def _each_sample(address: Any) -> None:
-    job = record(address, _JOB, 0)
-    while True:
-        begin = fetch_add(job, "next_task", 1) * _CLAIMED
-        if begin >= job.samples:
-            break
-        for sample in range(begin, min(begin + _CLAIMED, job.samples)):
-            call(job.routine, (job, sample))
 
 
 class _Routine(Function):
     def __init__(self, dim: int) -> None:
-        super().__init__(2)
-        self._job, self._sample = self.arguments
+        super().__init__(3)
+        self._job = self.arguments[0]
         self._dim, self._count = dim, self._job.field(_JOB, "vectors")
-        width = ((self._count * (self._count - 1)) >> 1) + dim
-        self._joined = self._job.field(_JOB, "joined") + self._sample * width * 4
-        self._inputs = self._rows("first", "others")
+
+    def build(self, backward: bool) -> str:
+        width = ((self._count * (self._count - 1)) >> 1) + self._dim
+        with self.loop(self.arguments[1], self.arguments[2]) as self._sample:
+            self._joined = self._job.field(_JOB, "joined") + self._sample * width * 4
+            self._inputs = self._rows("first", "others")
+            (self._backward if backward else self._forward)()
+        return self.finish()
 
     def _rows(self, first: str, others: str) -> tuple[Value, Value]:
         """The addresses of vector 0, and of where it would be if it came before the others."""
@@ -61,7 +52,7 @@ class _Routine(Function):
         pair = low * self._count - ((low * (low + 3)) >> 1) + high - 1
         return self._joined + (pair + self._dim) * 4
 
-    def forward(self) -> str:
+    def _forward(self) -> None:
         for tile in tiles(self, self._dim):
             for piece in tile:
                 piece.store(self._joined, piece.load(self._inputs[0]))
@@ -71,9 +62,8 @@ class _Routine(Function):
             for tile in tiles(self, self._dim):
                 total.add(sum_pieces([piece.load(left) * piece.load(right) for piece in tile]))
             self._product(low, high).store(total.get())
-        return self.finish()
 
-    def backward(self) -> str:
+    def _backward(self) -> None:
         gradients = self._rows("first_gradient", "others_gradient")
         with self.loop(0, self._count) as own:
             for tile in tiles(self, self._dim):
@@ -88,13 +78,11 @@ class _Routine(Function):
                             total.add(piece.load(self._vector(self._inputs, other)) * factor)
                 for total, piece in zip(sums, tile, strict=True):
                     piece.store(self._vector(gradients, own), total.get())
-        return self.finish()
 
 
 @functools.cache
 def _routine(dim: int, backward: bool) -> int:
-    routine = _Routine(dim)
-    return compiler.routine_address(routine.backward() if backward else routine.forward())
+    return compiler.routine_address(_Routine(dim).build(backward))
 
 
 def run(
@@ -105,4 +93,4 @@ def run(
     vectors = 1 + others.shape[1] // dim
     addresses = (tensor.data_ptr() for tensor in (first, others, joined, *gradients))
     job: ctypes.Structure = _Job(0, samples, _routine(dim, bool(gradients)), vectors, *addresses)
-    threads.run(_each_sample(), job, threads.count(others.numel() * vectors))
+    run_blocks(job, others.numel() * vectors)

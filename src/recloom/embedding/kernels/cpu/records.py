@@ -1,6 +1,6 @@
 """The argument blocks that Python fills and the drivers and routines read.
 
-Arrays are passed as addresses.
+Arrays are passed as addresses. Where time counts, Python gives the fields by their order.
 """
 
 import ctypes
@@ -11,7 +11,7 @@ import numpy as np
 from recloom.embedding.kernels.layout import record_type
 from recloom.embedding.kernels.rules import MAX_STATES
 
-# `Lookups.rows` has this many readable entries past its end, so that prefetching needs no check.
+# A list has this many readable entries past its end, so that prefetching needs no check.
 LOOKAHEAD = 256
 # A sort key holds the row in its high half, and where to find the gradient in its low half.
 ROW_SHIFT = 32
@@ -22,7 +22,8 @@ MAX_DIGIT_BITS = 12
 CHECK = record_type(
     "next_task",  # the counter from which threads claim work
     "finished",
-    "bad",  # set by the drivers: how many entries were refused
+    "bad_offsets",  # set by the driver, which then leaves the ids alone
+    "bad_ids",  # likewise
     "indices",
     "index_bytes",
     "ids",
@@ -41,8 +42,9 @@ CHECK = record_type(
 WALK_FIELDS = ("rows", "offsets", "weights", "skipped", "source", "target")
 WALK = record_type(*WALK_FIELDS)
 
-# For `scheduling.claim`: a STRETCH for each thread, and the counter that numbers the threads.
-_TEAM_FIELDS = ("threads", "stretches", "arrived")
+# For `scheduling.claim`: a STRETCH for each thread, and what numbers the threads: OpenMP's
+# function, or else a counter.
+_TEAM_FIELDS = ("threads", "stretches", "numbering", "arrived")
 STRETCH = record_type("taken")
 
 # A walk over every feature.
@@ -110,4 +112,4 @@ def _struct(record: np.dtype[Any]) -> type[ctypes.Structure]:
     return cast(type[ctypes.Structure], np.ctypeslib.as_ctypes_type(record))
 
 
-Check, Call, GradientBlock, Update = map(_struct, (CHECK, CALL, GRADIENT, UPDATE))
+Check, Call, Update = map(_struct, (CHECK, CALL, UPDATE))

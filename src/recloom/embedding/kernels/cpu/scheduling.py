@@ -7,8 +7,14 @@ the core that looked them up, so stretches are faster than taking turns.
 
 from typing import Any
 
-from recloom._native.intrinsics import fetch_add, helper, record
+from recloom._native.intrinsics import ask, fetch_add, helper, record
 from recloom.embedding.kernels.cpu.records import STRETCH
+
+
+@helper
+def thread_number(job: Any) -> int:
+    """OpenMP's numbers stay with their threads from one launch to the next."""
+    return int(ask(job.numbering) if job.numbering else fetch_add(job, "arrived", 1))
 
 
 @helper

@@ -40,15 +40,17 @@ def count(work: int) -> int:
 
 
 @functools.cache
-def _openmp_parallel() -> Callable[..., None] | None:
+def _openmp_parallel() -> tuple[Callable[..., None], int | None] | None:
+    """Give the function that starts a team, and the address of that which numbers its threads."""
     try:
         # A library's handle also finds the symbols of its dependencies: here, PyTorch's OpenMP.
-        parallel = ctypes.CDLL(private.EXTENSION_FILE).GOMP_parallel
+        library = ctypes.CDLL(private.EXTENSION_FILE)
+        parallel, numbering = library.GOMP_parallel, library.omp_get_thread_num
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None
-    return parallel
+    return parallel, ctypes.cast(numbering, ctypes.c_void_p).value
 
 
 def run(driver: Any, arguments: ctypes.Structure, threads: int) -> None:
@@ -56,7 +58,8 @@ def run(driver: Any, arguments: ctypes.Structure, threads: int) -> None:
     pointer = ctypes.addressof(arguments)
     if threads == 1:
         driver.ctypes(pointer)
-    elif (parallel := _openmp_parallel()) is not None:
+    elif (openmp := _openmp_parallel()) is not None:
+        parallel, arguments.numbering = openmp
         parallel(driver.address, pointer, threads, 0)
     else:
         with ThreadPoolExecutor(threads - 1) as pool:

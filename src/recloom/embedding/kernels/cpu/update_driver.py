@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from recloom._native.intrinsics import call, fetch_add, helper, pointer, record
+from recloom._native.intrinsics import call, helper, pointer, record
 from recloom.embedding.kernels.cpu.drivers import driver
 from recloom.embedding.kernels.cpu.records import (
     GRADIENT,
@@ -17,12 +17,13 @@ from recloom.embedding.kernels.cpu.records import (
     MAX_DIGIT_BITS,
     ROW_SHIFT,
     SCRATCH,
+    STRETCH,
     TABLE,
     TALLY,
     UPDATE,
     UPDATE_TASK,
 )
-from recloom.embedding.kernels.cpu.scheduling import claim
+from recloom.embedding.kernels.cpu.scheduling import claim, thread_number
 from recloom.embedding.kernels.layout import FEATURE
 
 
@@ -30,6 +31,12 @@ from recloom.embedding.kernels.layout import FEATURE
 def plan(address: Any) -> None:
     """List the tasks, on one thread. There are at most `table_count + 2 * threads`."""
     job = record(address, UPDATE, 0)
+    job.task_count = job.max_lookups = job.max_floats = job.numbering = job.arrived = 0
+    for index in range(job.threads):
+        record(job.stretches, STRETCH, index).taken = 0
+    for index in range(job.table_count):
+        tally = record(job.per_table, TALLY, record(job.tables, TABLE, index).table)
+        tally.lookups = tally.floats = tally.scattered = 0
     for index in range(job.gradient_count):
         gradient = record(job.gradients, GRADIENT, index)
         for feature_index in range(job.feature_count):
@@ -47,9 +54,10 @@ def plan(address: Any) -> None:
         job.max_lookups = max(job.max_lookups, tally.lookups)
         job.max_floats = max(job.max_floats, tally.floats if tally.scattered else 0)
         total += tally.lookups * (table.dim + KEY_COST)
-    # Large tables go first, so that small ones fill the gaps at the end.
+    # Large tables go first, so that small ones fill the gaps at the end. Otherwise the order is the
+    # reverse of the lookup's, whose last tables are the likeliest to be still in the cache.
     for small in range(2):
-        for index in range(job.table_count):
+        for index in range(job.table_count - 1, -1, -1):
             table = record(job.tables, TABLE, index)
             cost = record(job.per_table, TALLY, table.table).lookups * (table.dim + KEY_COST)
             if cost and (cost * job.table_count <= total) == small:
@@ -71,7 +79,10 @@ def _append_all_keys(scratch: Any, count: int, gradient: Any, feature: Any, elem
     rows = pointer(gradient.rows + 4 * first, np.uint32)
     keys = pointer(scratch.keys + 8 * count, np.int64)
     dim = feature.dim
-    if feature.sequence:
+    uneven = ids != feature.bags
+    for bag in range(0 if uneven else feature.bags):
+        uneven |= offsets[bag] - first != bag
+    if feature.sequence or not uneven:
         for position in range(ids):
             keys[position] = (np.int64(rows[position]) << ROW_SHIFT) | (element + position * dim)
     else:
@@ -197,7 +208,7 @@ def _collect(job: Any, task: Any, table: Any, scratch: Any) -> int:
 @driver
 def update(address: Any) -> None:
     job = record(address, UPDATE, 0)
-    thread = fetch_add(job, "arrived", 1)
+    thread = job.threads - 1 - thread_number(job)  # It takes the tables that it has looked up.
     scratch = record(job.scratches, SCRATCH, thread)
     while True:
         index = claim(job, thread, job.task_count)

@@ -1,9 +1,10 @@
 """Launching an optimizer step: its argument blocks, and each thread's working memory."""
 
-import ctypes
+import array
 import operator
 import threading
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +17,14 @@ from recloom.embedding.kernels.cpu.records import (
     MAX_DIGIT_BITS,
     ROW_SHIFT,
     SCRATCH,
+    STRETCH,
     TABLE,
     TALLY,
     UPDATE_TASK,
-    GradientBlock,
     Update,
 )
 from recloom.embedding.kernels.interface import Gradient, Targets
+from recloom.embedding.kernels.layout import Records
 from recloom.embedding.kernels.rules import MAX_STATES, Recipe, Rule, Setting
 
 
@@ -33,62 +35,58 @@ def update(
     settings: Mapping[str, Setting],
     seed: int | None,
 ) -> None:
-    features = targets.tables.features
-    weighted = any(gradient.lookups.weights is not None for gradient in gradients)
-    recipe, numbers = Recipe.of(rule, settings)
-    key = (recipe, weighted, seed is not None)
-    if key not in targets.cache:
-        targets.cache[key] = _table_records(targets, *key)
-    _, tables, widest = targets.cache[key]
-
-    ids = sum([gradient.lookups.rows.numel() for gradient in gradients])
+    features, ids, weighted = targets.tables.features, 0, False
+    passes = array.array("q")  # These locals own the memory whose addresses the drivers get.
+    for (layout, rows, offsets, weights, skipped, _), values in gradients:
+        ids, weighted = ids + rows.numel(), weighted or weights is not None
+        scales = 0 if weights is None else weights.data_ptr()
+        walk = rows.data_ptr(), offsets.data_ptr(), scales, skipped, values.data_ptr(), 0
+        passes.extend((*walk, layout.address))
     team = threads.count(ids * (features.mean_dim + KEY_COST))
-    # These locals own the memory whose addresses the drivers get.
-    passes = (GradientBlock * len(gradients))(*map(_gradient_block, gradients))
-    values = (ctypes.c_float * len(numbers))(*numbers)
-    tasks = (ctypes.c_char * ((len(targets.numbers) + 2 * team) * UPDATE_TASK.itemsize))()
-    per_table = (ctypes.c_char * (len(features.tables) * TALLY.itemsize))()
-    stretches = (ctypes.c_int64 * team)()
-    job = Update(
-        threads=team,
-        stretches=ctypes.addressof(stretches),
-        tasks=ctypes.addressof(tasks),
-        per_table=ctypes.addressof(per_table),
-        tables=tables,
-        table_count=len(targets.numbers),
-        settings=ctypes.addressof(values),
-        seed=seed or 0,
-        gradients=ctypes.addressof(passes),
-        gradient_count=len(gradients),
-        feature_count=len(features),
-        weighted=weighted,
-    )
+    recipe, numbers = Recipe.of(rule, settings)
+    key = (recipe, weighted, seed is not None, team)
+    if (launch := targets.cache.get(key)) is None:
+        launch = targets.cache[key] = _Launch(targets, *key)
+    job, floats = launch.job, array.array("f", numbers)
+    job.settings, job.seed = floats.buffer_info()[0], seed or 0
+    job.gradients, job.gradient_count = passes.buffer_info()[0], len(gradients)
     threads.run(update_driver.plan(), job, 1)
     if (job.max_lookups | job.max_floats) >> ROW_SHIFT:
         raise ValueError(
             "One step takes fewer than 2**32 ids, and as many gradient values, for each table. "
             "Use smaller batches or step more often."
         )
-    job.scratches = _scratch.reserve((team, job.max_lookups, job.max_floats, widest))
+    job.scratches = _scratch.reserve((team, job.max_lookups, job.max_floats, launch.widest))
     threads.run(update_driver.update(), job, team)
 
 
-def _gradient_block(gradient: Gradient) -> ctypes.Structure:
-    lookups = gradient.lookups
-    return GradientBlock(
-        features=lookups.layout.address,
-        rows=lookups.rows.data_ptr(),
-        offsets=lookups.offsets.data_ptr(),
-        weights=0 if lookups.weights is None else lookups.weights.data_ptr(),
-        source=gradient.values.data_ptr(),
-        skipped=lookups.skipped,
-    )
+class _Launch:
+    """The argument block of some tables' updates. Their operator's lock lets one step use it."""
+
+    def __init__(
+        self, targets: Targets, recipe: Recipe, weighted: bool, stochastic: bool, team: int
+    ) -> None:
+        features, tables = (
+            targets.tables.features,
+            _table_records(targets, recipe, weighted, stochastic),
+        )
+        self._arrays = {
+            "tables": tables,
+            "stretches": np.zeros(team, STRETCH),
+            "tasks": np.zeros(len(tables) + 2 * team, UPDATE_TASK),
+            "per_table": np.zeros(len(features.tables), TALLY),
+        }
+        self.widest = int(tables["dim"].max())
+        self.job: Any = Update(
+            threads=team,
+            table_count=len(tables),
+            feature_count=len(features),
+            weighted=weighted,
+            **{name: own.ctypes.data for name, own in self._arrays.items()},
+        )
 
 
-def _table_records(
-    targets: Targets, recipe: Recipe, weighted: bool, stochastic: bool
-) -> tuple[object, int, int]:
-    """Return the TABLE records, their address, and the widest dim."""
+def _table_records(targets: Targets, recipe: Recipe, weighted: bool, stochastic: bool) -> Records:
     rows = []
     for number, state in zip(targets.numbers, targets.states, strict=True):
         table, weight = targets.tables.features.tables[number], targets.tables.weights[number]
@@ -106,8 +104,7 @@ def _table_records(
         rows.append(
             (number, table.rows, table.dim, routine, copy, weight.data_ptr(), salt, *states)
         )
-    records = np.array(rows, TABLE)
-    return records, records.ctypes.data, int(records["dim"].max())
+    return np.array(rows, TABLE)
 
 
 class _Scratch(threading.local):

@@ -14,32 +14,20 @@ import torch
 
 from recloom._native import compiler
 from recloom._native.builder import F32, Function, Value, Variable
-from recloom._native.intrinsics import call, fetch_add, record
-from recloom.embedding.kernels.cpu import threads
-from recloom.embedding.kernels.cpu.drivers import driver
+from recloom._torch import memory
+from recloom.embedding.kernels.cpu.blocks import BLOCK, BLOCK_FIELDS, run_blocks
 from recloom.embedding.kernels.cpu.rows import LANES
 from recloom.embedding.kernels.layout import record_type
 
 # `linear` is `[samples, dim]` and `pairs` is `[samples, tasks]`: the outputs, or their gradients.
+# Each block has its own sum of the weights' gradient, so that threads cannot change the result.
 _JOB = record_type(
-    *("next_task", "samples", "routine", "features", "tasks"),
+    *(*BLOCK_FIELDS, "features", "tasks"),
     *("vectors", "weights", "mask", "partners", "linear", "pairs"),
     *("vectors_gradient", "weights_gradients"),
 )
 _Job: Any = np.ctypeslib.as_ctypes_type(_JOB)
-# Each block has its own sum of the weights' gradient, so that threads cannot change the result.
-_BLOCK = 32
 _TILE = 8  # So many features' sums are kept in registers at once.
-
-
-@driver
-def _each_block(address: Any) -> None:
-    job = record(address, _JOB, 0)
-    while True:
-        begin = fetch_add(job, "next_task", 1) * _BLOCK
-        if begin >= job.samples:
-            break
-        call(job.routine, (job, begin, min(begin + _BLOCK, job.samples)))
 
 
 class _Routine(Function):
@@ -127,7 +115,7 @@ class _Routine(Function):
                     row = self._row("vectors", sample, first + step)
                     total.add((row + at).load(F32, width) * scaled)
             totals = [x + (own.get() * mask).sum() for x, own in zip(totals, sums, strict=True)]
-        matrix = (self._begin >> (_BLOCK.bit_length() - 1)) * self._tasks + task
+        matrix = (self._begin >> (BLOCK.bit_length() - 1)) * self._tasks + task
         for step, value in enumerate(totals):
             for pair in ((first + step, other), (other, first + step)):
                 self._weight(self._job["weights_gradients"], matrix, *pair).store(value)
@@ -149,13 +137,13 @@ def _run(vectors: torch.Tensor, weights: torch.Tensor, *others: torch.Tensor) ->
     routine = _routine(dim, _TILE if features >= _TILE else 1, backward=len(others) > 3)
     addresses = (x.data_ptr() for x in (vectors, weights, _mask(dim, tasks), *others))
     job: ctypes.Structure = _Job(0, samples, routine, features, tasks, *addresses)
-    threads.run(_each_block(), job, threads.count(vectors.numel() * features // _TILE))
+    run_blocks(job, vectors.numel() * features // _TILE)
 
 
 def forward(vectors: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Give the partners, and the two sums. All tensors are contiguous float32."""
     (samples, features, dim), tasks = vectors.shape, len(weights)
-    partners = vectors.new_empty(samples, tasks, features, dim)
+    partners = memory.empty((samples, tasks, features, dim))
     linear, pairs = vectors.new_empty(samples, dim), vectors.new_empty(samples, tasks)
     _run(vectors, weights, partners, linear, pairs)
     return partners, linear[:, :tasks].clone(), pairs
@@ -172,6 +160,6 @@ def backward(
     samples, _, dim = vectors.shape
     spread = torch.nn.functional.pad(of_linear, (0, dim - len(weights))).contiguous()
     of_vectors = torch.empty_like(vectors)
-    of_weights = weights.new_empty(-(-samples // _BLOCK), *weights.shape)
+    of_weights = weights.new_empty(-(-samples // BLOCK), *weights.shape)
     _run(vectors, weights, partners, spread, of_pairs.contiguous(), of_vectors, of_weights)
     return of_vectors, of_weights.sum(0)
