@@ -121,7 +121,7 @@ def rates(path, settings):
         contextlib.redirect_stderr(io.StringIO()),
     ):
         assignments = [f"{key}={value}" for key, value in (settings | length).items()]
-        train([str(path)], path.with_name("run"), ["c0"], assignments=assignments)
+        train([str(path)], str(path.with_name("run")), ["c0"], assignments=assignments)
     file, memory = np.array(epochs[1::2]), np.array(epochs[2::2])
     return median(file), median(memory), median(file / memory)
 

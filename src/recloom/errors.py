@@ -1,6 +1,7 @@
 """The errors that several packages raise, and the checks of arguments that they share."""
 
 import difflib
+import importlib
 import math
 from collections.abc import Callable, Iterable
 from numbers import Integral
@@ -38,6 +39,14 @@ def suggest(name: str, known: Iterable[str], show: Callable[[str], str] = str) -
         return f"Did you mean {show(by_lower[close[0]])!r}?"
     more = f" and {len(choices) - _MAX_LISTED} more" if len(choices) > _MAX_LISTED else ""
     return f"Choose from {', '.join(repr(show(c)) for c in choices[:_MAX_LISTED])}{more}."
+
+
+def required(module: str, extra: str, what: str) -> Any:
+    """Import a module that comes with one of Recloom's extras."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(f"{what} needs an extra. Run: pip install 'recloom[{extra}]'") from None
 
 
 def is_whole_number(

@@ -12,13 +12,20 @@ from recloom.data.source import open_sources
 
 WRITERS = {
     "Parquet": lambda frame, path: frame.to_parquet(path),
+    "Feather": lambda frame, path: frame.to_feather(path),
+    "ORC": lambda frame, path: frame.to_orc(path),
+    "xlsx": lambda frame, path: frame.to_excel(path.open("wb", 0), index=False, engine="openpyxl"),
+    "JSON": lambda frame, path: frame.to_json(path, orient="records", indent=2),
     "JSON Lines": lambda frame, path: frame.to_json(path, orient="records", lines=True),
     "CSV and TSV": lambda frame, path: frame.to_csv(path, index=False),
 }
+SPARSE = "libsvm and libffm", "Vowpal Wabbit"  # These cannot hold any table.
 ROWS = {"y": ["1", "0", "1"], "user": ["007", 'a,"é"', ""], "long": ["1" * 25, "2", "3"]}
 
 
-@pytest.fixture(params=FORMATS, ids=lambda format: format.title)
+@pytest.fixture(
+    params=[x for x in FORMATS if x.title not in SPARSE], ids=lambda format: format.title
+)
 def written(request, tmp_path):
     WRITERS[request.param.title](pd.DataFrame(ROWS), path := tmp_path / "misleading.xls")
     return request.param, path

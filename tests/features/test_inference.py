@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from recloom.data.chunk import Skipped
 from recloom.data.source import open_sources
 from recloom.errors import UserError
 from recloom.features import sample
@@ -21,14 +20,14 @@ NUMBERS = [str(number * 7 % 101) for number in range(300)]
 
 def findings(tmp_path, columns, configured=None):
     rows = len(next(iter(columns.values())))
-    pq.write_table(pa.table({"y": [1] * rows} | columns), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"y": ["1"] * rows} | columns), tmp_path / "a.parquet")
     settings = DataSettings(labels=["y"])
     return infer(
         open_sources([tmp_path / "a.parquet"], settings, []),
         settings,
         configured or {},
         True,
-        Skipped(False),
+        False,
     )
 
 
@@ -88,7 +87,7 @@ def role(tmp_path, name, values):
         ("x", ["1.5", "\N{MINUS SIGN}2.5"], "number"),
         ("version", ["1.2.10", "1.2.11", "1.2.10"], "id"),
         ("x", ["1,204.50", "17.25"], {"role": "number", "decimal": "."}),
-        ("x", [{"a": 1}, {"a": 2}], "ignored"),
+        ("x", [[{"a": 1}], [{"a": 2}]], "ignored"),
         ("x", [[0.5, 0.25], [1.5, 2.0]], "ignored"),
     ],
 )
@@ -114,7 +113,7 @@ def test_a_configured_list_still_gets_its_separator(tmp_path):
     [
         (["1,5", "2", "3,25"], "'1,5'.*decimal comma.*columns.x=list"),
         (["1 204", "17", "9 000"], "thousands are grouped"),
-        (["$1.50", "$20"], "numbers with units"),
+        (["$1.50", "€20"], "numbers with units"),
         (["12.5 kg", "3.0 kg"], "numbers with units"),
         (["01/02/2024", "03/02/2024"], "columns.x.format=dmy or --set columns.x.format=mdy"),
     ],

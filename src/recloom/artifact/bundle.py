@@ -7,16 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from recloom._io.files import copy, require_utf8, write_text
+from recloom._io.remote import Location
 from recloom.artifact import layout
 from recloom.artifact.manifest import BundleManifest
+from recloom.artifact.mirror import is_taken
 from recloom.artifact.stored import StoredModel
 from recloom.errors import UserError
 from recloom.features.encoder import Encoder
 
 
-def check_bundle_folder(out: Path) -> None:
-    require_utf8(out.absolute())
-    if (out.exists() or out.is_symlink()) and (not out.is_dir() or any(out.iterdir())):
+def check_bundle_folder(out: Location) -> None:
+    require_utf8(Path(str(out)).absolute())
+    if is_taken(out):
         raise UserError(f"{out} already exists. Choose another --out, or remove it first.")
 
 

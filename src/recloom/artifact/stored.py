@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from recloom._io.remote import Location, Url
 from recloom.artifact import layout
 from recloom.artifact.manifest import BundleManifest, RunManifest, is_bundle, reading
 from recloom.artifact.run_folder import is_run
@@ -48,8 +49,12 @@ class StoredModel:
         return encoder
 
 
-def is_part_of_a_model(path: Path) -> bool:
+def is_part_of_a_model(path: Location) -> bool:
     """Say whether a run or a bundle keeps one of its own tables at this path."""
-    folder = path.parent
     own = path.name in (*Encoder.FILES, Encoder.RARE_IDS, layout.PREDICTIONS)
-    return own and (is_bundle(folder) or is_run(folder))
+    if isinstance(path, Url):
+        folder = path.at(path.path.rpartition("/")[0])
+        return own and any(
+            (folder / x).status_now() for x in (layout.RUN_MANIFEST, layout.BUNDLE_MANIFEST)
+        )
+    return own and (is_bundle(path.parent) or is_run(path.parent))

@@ -48,5 +48,7 @@ def _show_warning(message: Warning | str, *details: object, **more: object) -> N
 
 
 def _fail(message: str) -> None:
+    if mirror := sys.modules.get("recloom.artifact.mirror"):
+        message = mirror.with_urls(message)
     print(f"Error: {message}", file=sys.stderr)
     sys.exit(2)

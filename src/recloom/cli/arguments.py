@@ -5,11 +5,11 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-_FILES = "CSV, TSV, JSON Lines or Parquet: files, folders or patterns."
+_FILES = "CSV, JSON, Parquet and more: files, folders, patterns or URLs."
 TrainingFiles = Annotated[list[str] | None, Argument(metavar="DATA...", help=_FILES)]
-Files = Annotated[list[Path], Argument(metavar="DATA...", help=_FILES)]
-RunFolder = Annotated[Path, Argument(metavar="RUN", help="The --out folder of `recloom train`.")]
-Model = Annotated[Path, Argument(metavar="RUN", help="A run folder, or a bundle from `export`.")]
+Files = Annotated[list[str], Argument(metavar="DATA...", help=_FILES)]
+RunFolder = Annotated[str, Argument(metavar="RUN", help="The --out folder of `recloom train`.")]
+Model = Annotated[str, Argument(metavar="RUN", help="A run folder, or a bundle from `export`.")]
 Workload = Annotated[
     Path, Argument(metavar="WORKLOAD", help="A workload, FBGEMM's TBEDataConfig JSON, or a RUN.")
 ]

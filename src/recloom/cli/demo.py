@@ -25,6 +25,6 @@ def demo(
     data = out.parent / "movielens.csv"
     write_movielens(data)
     output.note(f"Wrote {data}: {CREDIT}")
-    train([str(data)], out, [LABEL])
+    train([str(data)], str(out), [LABEL])
     again = ["recloom", "train", str(data), "--label", LABEL, "--out", str(first_free(out))]
     print(f"\nThe same as a command, ready for a file of your own:\n  {shlex.join(again)}")

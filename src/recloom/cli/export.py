@@ -1,10 +1,10 @@
 """`recloom export`."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from recloom._io.remote import located
 from recloom._io.units import bytes_text
 from recloom.cli import output
 from recloom.cli.arguments import RunFolder, TrustCode
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def export(
     run: RunFolder,
-    out: Annotated[Path, Option(metavar="DIR", help="The folder to create.")],
+    out: Annotated[str, Option(metavar="DIR", help="The folder to create.")],
     quantize: Annotated[
         str | None, Option(metavar="TYPE", help="Store the tables as int8 or int4.")
     ] = None,
@@ -26,18 +26,19 @@ def export(
 ) -> None:
     """Write a bundle to ship: the model and its preprocessing, checked against the run."""
     from recloom.artifact.bundle import check_bundle_folder
+    from recloom.artifact.mirror import local_copy, sent_to
 
     bits = {None: None, "int8": 8, "int4": 4}
     if quantize not in bits:
         raise UserError(f"--quantize takes int8 or int4, got {quantize!r}.")
-    check_bundle_folder(out)
-    with output.working("Exporting"):
+    check_bundle_folder(place := located(out))
+    with output.working("Exporting"), sent_to(place) as folder:
         load("torch")
         from recloom.job.export import bundle
 
-        result = bundle.export(run, out, bits[quantize], onnx, trust_code)
+        result = bundle.export(local_copy(run), folder, bits[quantize], onnx, trust_code)
     _show(result)
-    output.note(f"Wrote {out}.")
+    output.note(f"Wrote {place}.")
 
 
 def _show(result: "Exported") -> None:

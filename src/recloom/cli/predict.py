@@ -6,18 +6,18 @@ from typing import Annotated
 
 from typer import Option
 
+from recloom._io.remote import Location, Url, located
 from recloom._io.table_writer import SUFFIXES
 from recloom.cli import output
 from recloom.cli.arguments import Files, Model, ReadingOptions, TrustCode
 from recloom.cli.process import load
-from recloom.data.files import expand
 from recloom.errors import UserError
 
 
 def predict(
     run: Model,
     data: Files,
-    out: Annotated[Path, Option(metavar="FILE", help="The .csv or .parquet file to write.")],
+    out: Annotated[str, Option(metavar="FILE", help="The .csv or .parquet file to write.")],
     keep: Annotated[
         list[str] | None, Option(metavar="COL", help="Copy this column too. Repeatable.")
     ] = None,
@@ -29,26 +29,36 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Score each row of files, which need no labels."""
-    _check_out(out, data, overwrite)
+    _check_out(place := located(out), data, overwrite)
     with output.working("Scoring"):
         load("torch")
+        from recloom.artifact.mirror import sent_to
         from recloom.job.scoring.files import FileScorer
         from recloom.job.scoring.saved import SavedModel
 
         scorer = FileScorer(SavedModel(run, assignments or (), trust_code=trust_code))
-        rows = scorer.predict(data, out, keep or [], escape_formulas)
+        with sent_to(place) as path:
+            rows = scorer.predict(data, path, keep or [], escape_formulas)
     output.show_scored(scorer, rates=True)
-    output.note(f"Wrote {rows:,} rows to {out}.")
+    output.note(f"Wrote {rows:,} rows to {place}.")
 
 
-def _check_out(out: Path, inputs: Sequence[Path], overwrite: bool) -> None:
+def _check_out(out: Location, inputs: Sequence[str], overwrite: bool) -> None:
     from recloom.artifact.stored import is_part_of_a_model
+    from recloom.data.files import expand
 
     if is_part_of_a_model(out):
         raise UserError(f"{out} is one of a model's own files. Choose another --out.")
-    if out.suffix.lower() not in SUFFIXES:
+    if Path(out.name).suffix.lower() not in SUFFIXES:
         raise UserError(f"--out must end in .csv or .parquet, got {out}.")
-    if out.is_dir() or (out.exists() and any(out.samefile(file.path) for file in expand(inputs))):
+    if not (out.status_now() if isinstance(out, Url) else out.exists()):
+        return
+    paths = [file.path for file in expand(inputs)]
+    if isinstance(out, Url):
+        is_unfit = str(out) in map(str, paths)
+    else:
+        is_unfit = out.is_dir() or any(out.samefile(x) for x in paths if isinstance(x, Path))
+    if is_unfit:
         raise UserError(f"{out} is a folder or one of the input files. Choose another --out.")
-    if out.exists() and not overwrite:
+    if not overwrite:
         raise UserError(f"{out} already exists. Choose another --out, or pass --overwrite.")

@@ -1,6 +1,5 @@
 """`recloom train`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -23,7 +22,7 @@ _MODELS = f"{', '.join(_NAMES)}, or module:Class."
 
 def train(
     data: TrainingFiles = None,
-    out: Annotated[Path | None, Option(metavar="RUN", help="The folder to create.")] = None,
+    out: Annotated[str | None, Option(metavar="RUN", help="The folder or URL to create.")] = None,
     labels: Labels = None,
     config: ConfigFile = None,
     assignments: Assignments = None,
@@ -70,9 +69,11 @@ def train(
     share_the_cores()
     skip_unused_imports()
     load("recloom.cli.train_progress")
+    from recloom.artifact.mirror import run_at
     from recloom.artifact.run_folder import check_run_folder
     from recloom.cli.train_progress import run_training
     from recloom.job.config.continuing import job_config
+    from recloom.job.training.launch import find_place
 
     if out is None:
         raise UserError("No run folder. Name one to create with --out.")
@@ -92,6 +93,7 @@ def train(
         "run.profile": profile or None,
         "run.record_workload": record_workload or None,
     }
-    check_run_folder(out, resume)
-    asked = job_config(out, resume, config, assignments or (), flags)
-    run_training(asked, out, resume, trust_code, config)
+    with run_at(out, resume, writes=not find_place(1).rank) as (folder, mirror):
+        check_run_folder(folder, resume)
+        asked = job_config(folder, resume, config, assignments or (), flags)
+        run_training(asked, folder, resume, trust_code, config, mirror)

@@ -14,6 +14,7 @@ from rich.table import Table
 from recloom._io.units import bytes_text
 from recloom.artifact import layout
 from recloom.artifact.manifest import RunManifest
+from recloom.artifact.mirror import Mirror, with_urls
 from recloom.artifact.run_folder import has_checkpoint, is_run
 from recloom.cli import output
 from recloom.cli.process import keep_freed_memory, load
@@ -73,16 +74,22 @@ def _show_columns(inputs: Inputs) -> None:
 
 
 def run_training(
-    config: Config, out: Path, resume: bool, trust_code: bool, config_file: Path | None
+    config: Config,
+    out: Path,
+    resume: bool,
+    trust_code: bool,
+    config_file: Path | None,
+    mirror: Mirror | None,
 ) -> None:
     keep_freed_memory()
     listener = _Listener(begun := is_run(out))
-    job = TrainingJob(config, out, resume, listener, trust_code, config_file)
+    job = TrainingJob(config, out, resume, listener, trust_code, config_file, mirror)
+    shown = with_urls(str(out))
     leads = not job.place.rank
     if resume and not begun and leads:
-        output.note(f"{out} has no run to resume, so this starts one.")
+        output.note(f"{shown} has no run to resume, so this starts one.")
     again = shlex.join(
-        ["recloom", "train", "--resume", "--out", str(out), *["--trust-code"] * trust_code]
+        ["recloom", "train", "--resume", "--out", shown, *["--trust-code"] * trust_code]
     )
     again = f"torchrun ... -m {again}" if job.place.by_torchrun else again
     with job.started(), output.working("Encoding the data", shown=leads) as listener.stop_spinner:
@@ -114,8 +121,8 @@ def run_training(
     output.show_metrics(outcome.config.tasks, outcome.metrics, constant)
     if outcome.refitted:
         print("These are from held-out rows, before the refit. The saved model learnt those too.")
-    print(f"The model is in {out}, with a report in {out / layout.REPORT}.")
-    print(f"Try: recloom evaluate {shlex.quote(str(out))} NEW_DATA")
+    print(with_urls(f"The model is in {out}, with a report in {out / layout.REPORT}."))
+    print(f"Try: recloom evaluate {shlex.quote(shown)} NEW_DATA")
     if outcome.out_of_time:
         output.note(f"Stopped at the time limit, run.max_minutes. To go on:\n  {again}")
 

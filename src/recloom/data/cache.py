@@ -150,6 +150,13 @@ def release(array: NDArray[Any]) -> None:
         owner.madvise(mmap.MADV_DONTNEED)
 
 
+def index_of(folder: Path) -> str:
+    """Give the arrays' shapes and checksums as text, or nothing if they are not there."""
+    with contextlib.suppress(OSError):
+        return (folder / _INDEX).read_text()
+    return ""
+
+
 def map_arrays(folder: Path, *, check: bool = False) -> dict[str, NDArray[Any]]:
     def mapped(name: str, dtype: str, shape: list[int], crc: int) -> NDArray[Any]:
         if 0 in shape:  # an empty file cannot be mapped

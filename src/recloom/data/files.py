@@ -1,31 +1,39 @@
-"""From the paths, folders and patterns that a user gives to the files that they mean."""
+"""From the paths, URLs, folders and patterns that a user gives to the files that they mean."""
 
 import glob
-import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote
 
+from recloom._io.remote import Location, Url, located
+from recloom.data import lakes
 from recloom.errors import UserError
 
 _NOT_DATA = re.compile(r"(?i)^(readme|licen[cs]e)\b|\.(md|toml|ya?ml|py|ipynb|html|pdf|png|crc)$")
+_MARKER = re.compile(r"^_(SUCCESS|(common_)?metadata|(committed|started)_\w+)$|\.crc$|_\$folder\$$")
 _OWN_FOLDERS = ("run.json", ".lock", "bundle.json")  # perhaps that of this very job
+
+Parts = tuple[str, ...]  # These name a file from the folder in which it was found.
 
 
 @dataclass(frozen=True)
 class File:
-    path: Path
+    path: Location
     partitions: dict[str, str] = field(default_factory=dict)  # from folders such as day=7
-    named: bool = True  # A file that was named by itself must have rows.
+    named: bool = True  # A file that was given all by itself must have rows.
     length: int | None = None  # If this is given, any later bytes are not read.
+    may_lack_columns: bool = False  # A table's older parts lack the columns that came later.
 
 
 def expand(given: Iterable[str | Path]) -> list[File]:
-    files = [file for entry in given for file in _files_of(Path(entry))]
-    seen: set[Path] = set()
+    files = [file for entry in given for file in _files_of(located(entry))]
+    if len(files) > 1:  # A shell's pattern also matches the markers and the empty parts.
+        kept = [x for x in files if x.path.stat().st_size and not _MARKER.search(x.path.name)]
+        files = [replace(file, named=False) for file in kept] or files
+    seen = set()
     for file in files:
         if (real := file.path.resolve()) in seen:
             raise UserError(f"{file.path} is named twice, so its rows would count twice. Drop one.")
@@ -33,52 +41,88 @@ def expand(given: Iterable[str | Path]) -> list[File]:
     return files
 
 
-def _files_of(path: Path) -> list[File]:
-    if path.is_file():
-        return [File(path)]
-    if path.is_dir():
-        root, found = path, list(_inside(path))
-    elif path.exists():
-        raise UserError(f"{path} is a pipe or a device. Save it to a file, which can be reread.")
-    elif glob.escape(str(path)) == str(path):
-        raise UserError(f"{path} does not exist. Check the path.")
+def total_bytes(files: Iterable[File]) -> int:
+    return sum(file.length or file.path.stat().st_size for file in files)
+
+
+def _files_of(place: Location) -> list[File]:
+    if isinstance(place, Url) and place.status_now():
+        return [File(place)]
+    if isinstance(place, Path) and place.is_file():
+        return [File(place)]
+    root, pattern = _root_and_pattern(place)
+    found = _listing(root, pattern)
+    if kind := lakes.kind_of(root, found, with_pattern=bool(pattern)):
+        parts = lakes.parts_of(root, kind)
+        files = [File(path, own, False, may_lack_columns=True) for path, own in parts]
     else:
-        # The part that exists is a plain path, whatever characters it has.
-        root = next(parent for parent in path.parents if parent.is_dir())
-        try:
-            matches = [x for x in root.glob(str(path.relative_to(root))) if not _is_hidden(x)]
-        except ValueError as error:
-            raise UserError(f"{path} is not a valid pattern: {error}.") from None
-        found = list({f for x in matches for f in (_inside(x) if x.is_dir() else [x])})
+        files = [File(found[x], _partitions(x), False) for x in _chosen(found, pattern)]
     # A job that writes many parts leaves some of them empty.
-    if not (found := [file for file in found if file.stat().st_size]):
-        raise UserError(f"{path} holds or matches no data file. Check the path.")
-    return [File(file, _partitions(file, root), False) for file in sorted(found, key=_in_order)]
+    if not (files := [file for file in files if file.path.stat().st_size]):
+        missing = "does not exist, or " * (isinstance(place, Url) and not pattern)
+        raise UserError(f"{place} {missing}holds or matches no data file. Check the path.")
+    return sorted(files, key=_in_order)
 
 
-def _is_hidden(path: Path) -> bool:
-    return path.name.startswith((".", "_"))  # such as _SUCCESS
+def _root_and_pattern(place: Location) -> tuple[Location, str]:
+    if isinstance(place, Url):
+        plain = re.match(r"(/[^/*?[]*(?=/|$))*", place.path)
+        assert plain is not None
+        return place.at(plain[0]), place.path[plain.end() + 1 :]
+    if place.is_dir():
+        return place, ""
+    if place.exists():
+        raise UserError(f"{place} is a pipe or a device. Save it to a file, which can be reread.")
+    if glob.escape(str(place)) == str(place):
+        raise UserError(f"{place} does not exist. Check the path.")
+    # The part that exists is a plain path, whatever characters it has.
+    root = next(parent for parent in place.parents if parent.is_dir())
+    return root, place.relative_to(root).as_posix()
 
 
-def _inside(folder: Path) -> Iterator[Path]:
-    for path in folder.iterdir():
-        if _is_hidden(path) or any((path / name).exists() for name in _OWN_FOLDERS):
+def _listing(root: Location, pattern: str) -> Mapping[Parts, Location]:
+    if isinstance(root, Url):
+        return {tuple(name.split("/")): url for name, url in root.objects().items()}
+    try:
+        tops = list(root.glob(pattern)) if pattern else [root]
+    except ValueError as error:
+        raise UserError(f"{root / pattern} is not a valid pattern: {error}.") from None
+    below = (top / x for top in tops for x in _below(top))
+    return {x.relative_to(root).parts: x for x in (*tops, *below) if not x.is_dir()}
+
+
+def _below(folder: Path) -> Iterator[str]:
+    """Unlike the walk of `Path`, this one follows links."""
+    return glob.iglob("**", root_dir=folder, recursive=True, include_hidden=True)  # noqa: PTH207
+
+
+def _chosen(found: Mapping[Parts, Location], pattern: str) -> Iterator[Parts]:
+    from fsspec.utils import glob_translate
+
+    matches = re.compile(glob_translate(pattern)).match
+    own = {parts[:-1] for parts in found if parts[-1] in _OWN_FOLDERS}
+    for parts, path in found.items():
+        # A match may be a folder, and then it stands for what is in it.
+        ends = (n for n in range(len(parts), 0, -1) if matches("/".join(parts[:n])))
+        if (end := next(ends, None) if pattern else 0) is None:
             continue
-        if path.is_dir():
-            yield from _inside(path)
-        elif _NOT_DATA.search(path.name) or not path.is_file():
+        is_hidden = any(name.startswith((".", "_")) for name in parts[max(end - 1, 0) :])
+        if is_hidden or any(parts[:n] in own for n in range(end + 1, len(parts))):
+            continue
+        is_odd = isinstance(path, Path) and not path.is_file()
+        if end < len(parts) and (_NOT_DATA.search(path.name) or is_odd):
             warnings.warn(f"Left out {path}, which is not a data file.", stacklevel=1)
-        else:
-            yield path
+        elif not _MARKER.search(path.name):
+            yield parts
 
 
-def _in_order(path: Path) -> list[str]:
+def _in_order(file: File) -> list[str]:
     """part-2 comes before part-10."""
-    return [re.sub("[0-9]+", lambda m: m[0].zfill(20), os.fspath(path)), os.fspath(path)]
+    return [re.sub("[0-9]+", lambda m: m[0].zfill(20), str(file.path)), str(file.path)]
 
 
-def _partitions(file: Path, root: Path) -> dict[str, str]:
-    pairs = (part.partition("=") for part in file.parent.relative_to(root).parts)
+def _partitions(parts: Sequence[str]) -> dict[str, str]:
+    pairs = (part.partition("=") for part in parts[:-1])
     return {
         unquote(key): "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
         for key, mark, value in pairs

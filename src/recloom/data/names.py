@@ -35,6 +35,11 @@ def respelt(names: Sequence[str], expected: Collection[str]) -> list[str]:
     return [wanted.get(key, name) for key, name in zip(keys, names, strict=True)]
 
 
+def untyped(name: str) -> str:
+    """Take off the type with which RecBole ends a name, as in "age:token"."""
+    return re.sub(r":(token|float)(_seq)?$", "", name)
+
+
 def words_of(name: str) -> str:
     """The words of "movieId" or "movie_id", joined by spaces."""
     return " ".join(re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower()))

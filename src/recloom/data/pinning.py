@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from recloom._io.remote import Location, Url
 from recloom.data import limits
 from recloom.data.files import File
 from recloom.data.formats.text import is_plain_text
@@ -33,7 +34,7 @@ class Pin:
         path, length = self.file.path, self.file.length or 0
         if _stamp(path) == self.stamp:
             return
-        if digest(path, length) != self.digest:
+        if isinstance(path, Url) or digest(path, length) != self.digest:
             raise UserError(
                 f"{path} was cut or rewritten while it was being read. Try again once it is at "
                 "rest. A file that only grows is no trouble."
@@ -56,7 +57,10 @@ def digest(path: Path, length: int | None = None) -> str:
 
 def pin(file: File, earlier: tuple[int, str] | None = None) -> Pin:
     """`earlier` is the length and digest of a former pin, which is kept if it still holds."""
-    path = file.path
+    if isinstance(path := file.path, Url):
+        # An object is replaced whole or not at all, and hashing it would mean fetching all of it.
+        size, named = path.stat().st_size, f"{path} {tuple(path.stat())}".encode()
+        return Pin(replace(file, length=size), hashlib.sha256(named).hexdigest(), size, path.stat())
     stamp, status = _stamp(path), path.stat()
     if (
         earlier is not None
@@ -70,6 +74,8 @@ def pin(file: File, earlier: tuple[int, str] | None = None) -> Pin:
 
 def whole_rows(file: File) -> File:
     """Leave out a last row that is still being written, for a reader that makes one pass."""
+    if isinstance(file.path, Url):
+        return file
     status = file.path.stat()
     # A file that was closed a moment ago is not worth a second's wait.
     return replace(file, length=_whole_rows(file.path, status, _REST_SECONDS / 5))
@@ -88,7 +94,9 @@ def holding(pins: Sequence[Pin]) -> Iterator[None]:
         each.check()
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _stamp(path: Location) -> tuple[int, ...]:
+    if isinstance(path, Url):
+        return path.status_now() or ()
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -26,8 +26,12 @@ class ReadSettings(Section):
     """The columns of files without a header, in place of c0, c1, ..."""
     quotes: bool | Literal["auto"] = "auto"
     """Whether a cell in quotes may hold delimiters and line breaks."""
+    backslashes: bool | Literal["auto"] = "auto"
+    """Whether a backslash escapes a quote, as Spark and MySQL write it."""
+    impressions: str = ""
+    """A column of candidates with their labels, as in N1-1 N2-0. Each becomes a row."""
     encoding: str = "auto"
-    """Of text files, as Python names it; auto is UTF-8, UTF-16 or Windows-1252."""
+    """Of text files, as Python names it; auto is UTF-8, UTF-16, UTF-32 or Windows-1252."""
     skip_lines: Annotated[int, Field(ge=0, le=1000)] = 0
     """Lines to pass over at the top of each text file."""
     bad_rows: Literal["error", "skip"] = "error"
@@ -35,11 +39,15 @@ class ReadSettings(Section):
 
     @field_validator("delimiter")
     @classmethod
-    def _one_character(cls, delimiter: str) -> str:
+    def _plain_marks(cls, delimiter: str) -> str:
         delimiter = "\t" if delimiter == "\\t" else delimiter  # as a shell passes it
-        plain = len(delimiter) == 1 and delimiter.isascii() and delimiter not in '"\r\n\0'
+        delimiter = "\x01" if delimiter in ("^A", "\\x01", "\\001") else delimiter
+        plain = 0 < len(delimiter) <= 4 and delimiter.isascii() and not {*delimiter} & {*'"\r\n\0'}
+        plain = plain and (len(delimiter) == 1 or not any(map(str.isalnum, delimiter)))
         if delimiter != "auto" and not plain:
-            raise ValueError("give one ASCII character other than a quote or a line break")
+            raise ValueError(
+                "give one ASCII character, or a few marks such as ::, but no quote or line break"
+            )
         return delimiter
 
     @field_validator("encoding")

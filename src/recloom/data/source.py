@@ -1,5 +1,6 @@
 """One file of any format, as a stream of chunks."""
 
+import copy
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -10,8 +11,9 @@ import pyarrow as pa
 from recloom.data import limits
 from recloom.data.chunk import Chunk, Skipped
 from recloom.data.files import File, expand
-from recloom.data.formats.base import Candidate
+from recloom.data.formats.base import Candidate, EmptyFile
 from recloom.data.formats.catalog import open_format
+from recloom.data.impressions import CANDIDATE, IMPRESSION, one_row_each
 from recloom.data.names import folded, respelt
 from recloom.data.settings import ReadSettings
 from recloom.errors import UserError, suggest
@@ -26,7 +28,8 @@ class Source:
     """
 
     def __init__(self, file: File, settings: ReadSettings, expected: Collection[str]) -> None:
-        self.file, self.path = file, file.path
+        self.file, self.path, self.is_local = file, file.path, isinstance(file.path, Path)
+        self._name = "/".join([*map("=".join, file.partitions.items()), self.path.name])
         self._format = open_format(Candidate(self.path, settings, expected, file.length))
         names = [name.strip() for name in self._format.names]
         if len(names) > limits.COLUMNS:
@@ -37,9 +40,18 @@ class Source:
         self.numbered, self.semicolons = self._format.numbered, self._format.semicolons
         self.decimal = self._format.decimal
         stored = set(map(folded, names))
-        self._constants = {k: x for k, x in file.partitions.items() if folded(k) not in stored}
+        self._impressions, self._is_portion = settings.impressions, False
+        self.omits_columns = self._format.omits_columns or file.may_lack_columns
+        self._constants: dict[str, str | None] = {
+            k: x for k, x in file.partitions.items() if folded(k) not in stored
+        }
         filled = [name or f"c{position}" for position, name in enumerate(names)]
         self.columns = respelt([*filled, *self._constants], expected)
+        self.declared = {self.columns[place]: x for place, x in self._format.declared.items()}
+        if self._impressions:
+            self.require([self._impressions], "for data.impressions")
+            self._constants |= dict.fromkeys([CANDIDATE, IMPRESSION])
+            self.columns += [CANDIDATE, IMPRESSION]
         if twins := [name for name, count in Counter(self.columns).items() if count > 1]:
             raise UserError(
                 f"{self.path} has several columns named {twins[0]!r}. Rename them or, if the first "
@@ -51,6 +63,25 @@ class Source:
             for position, name in enumerate(names)
             if re.fullmatch(r"__index_level_\d+__|Unnamed: 0", name) or (position, name) == (0, "")
         ]
+
+    def fill(self, names: Iterable[str]) -> None:
+        """Read those of these columns that the file lacks as empty."""
+        absent = [name for name in names if name not in self.columns]
+        self._constants, self.columns = (
+            self._constants | dict.fromkeys(absent),
+            self.columns + absent,
+        )
+
+    def lacks(self, name: str) -> bool:
+        return self._constants.get(name, "") is None
+
+    def portion(self, start: float, end: float) -> "Source | None":
+        """Give the rows between these shares of the file, unless it cannot be divided."""
+        if self._impressions or (format := self._format.portion(start, end)) is None:
+            return None
+        part = copy.copy(self)
+        part._format, part._is_portion = format, True
+        return part
 
     def require(self, names: Iterable[str], purpose: str) -> None:
         present = set(self.columns)
@@ -76,18 +107,24 @@ class Source:
 
     def chunks(self, names: Sequence[str], skipped: Skipped) -> Iterator[Chunk]:
         """The named columns of every row, in order."""
-        width, empty = len(self._format.names), True
+        width, before, empty = len(self._format.names), 0, True
         positions = {name: position for position, name in enumerate(self.columns)}
-        stored = [positions[name] for name in names if positions[name] < width] or [0]
+        needed = list(dict.fromkeys([*names, *filter(None, [self._impressions])]))
+        stored = [positions[name] for name in needed if positions[name] < width] or [0]
         constants = dict(enumerate(self._constants.values(), width))
         for arrays, place in self._format.read(stored, skipped):
-            if count := len(arrays[0]):
-                columns = dict(zip(stored, arrays, strict=True))
-                columns |= {at: pa.repeat(value, count) for at, value in constants.items()}
-                batch = pa.record_batch({name: columns[positions[name]] for name in names})
-                empty = False
+            if not (count := len(arrays[0])):
+                continue
+            read = dict(zip(stored, arrays, strict=True))
+            read |= {at: pa.repeat(pa.scalar(x, pa.string()), count) for at, x in constants.items()}
+            columns = {name: read[positions[name]] for name in needed}
+            if self._impressions:
+                lines = pa.array([f"{self._name} {before + n}" for n in range(1, count + 1)])
+                columns, place = one_row_each(columns, self._impressions, place, lines)
+            before, empty = before + count, False
+            if len(batch := pa.record_batch({name: columns[name] for name in names})):
                 yield Chunk(batch, place, self.decimal)
-        if empty and self.file.named:
+        if empty and self.file.named and not self._is_portion:
             why = f"Every one was skipped. {skipped.first}" if skipped.rows else "Give it some."
             raise UserError(f"{self.path} has column names but no rows. {why}")
 
@@ -103,7 +140,15 @@ def sources_of(
 ) -> list[Source]:
     """The first file's names are expected of the others."""
     sources: list[Source] = []
-    for file in files:
+    for number, file in enumerate(files := list(files), 1):
         known = [*expected, *(sources[0].columns if sources else ())]
-        sources.append(Source(file, settings, known))
+        try:
+            sources.append(Source(file, settings, known))
+        except EmptyFile:  # An empty part may still have the bytes of its compression.
+            if file.named or (number == len(files) and not sources):
+                raise
+    every = dict.fromkeys(name for source in sources for name in source.columns)
+    for source in sources:
+        if source.omits_columns:
+            source.fill(every)
     return sources

@@ -1,5 +1,7 @@
 """Counting a table's ids in the training and the held-out rows, to decide which get a row."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -8,6 +10,8 @@ from recloom._native.compiler import loop
 from recloom.data.buffers import Integers
 from recloom.features.settings import EncodingSettings
 from recloom.features.vocabulary import Counts, Vocabulary, grown
+
+Tallies = tuple[pa.Array, Integers]
 
 _LEAST_HELD_OUT = 200  # Fewer ids cannot show that a column's ids never recur.
 
@@ -39,6 +43,7 @@ class Census:
         self._tallies = np.zeros((1, 3), np.int64)
         self.trained = 0  # This is how many different ids the training rows have.
         self.rows_by_number = np.zeros(1, np.int32)
+        self._own_numbers: Integers | slice = slice(None)
         if known is not None:
             numbers = self.count(known.rare.ids, np.ones(len(known.rare.ids), np.bool_))
             self._tallies[numbers, 0] = known.rare.counts
@@ -58,6 +63,25 @@ class Census:
         """Count ids by their numbers. A 0 is no id."""
         training = np.require(training, np.bool_, ["C", "W"])
         self.trained = _tally(numbers, training, self._tallies, self.trained)
+
+    def counted(self) -> Tallies:
+        return pa.concat_arrays([self._ids.ids]), self._tallies[1 : self._ids.rows]
+
+    def merge(self, parts: Sequence[Tallies], own: int) -> None:
+        """Start again from what each rank has counted, this one's included, in their order."""
+        merged = Census(self._known)
+        at_start, turns = merged.counted()[1].copy(), 0
+        for rank, (ids, tallies) in enumerate(parts):
+            numbers = merged.number(ids)
+            are_new = (merged._tallies[numbers, 0] == 0) & (tallies[:, 0] > 0)
+            merged._tallies[numbers[are_new], 2] = turns + tallies[are_new, 2]
+            merged._tallies[numbers, :2] += tallies[:, :2]
+            merged._tallies[1 : len(at_start) + 1, :2] -= at_start[:, :2]
+            turns += len(ids)
+            if rank == own:
+                self._own_numbers = np.append(0, numbers)
+        self._ids, self._tallies = merged._ids, merged._tallies
+        self.trained = int(np.count_nonzero(self._tallies[:, 0]))
 
     def familiar_share(self, min_count: int) -> float:
         """Give the share of the training rows' ids that are frequent enough for a row."""
@@ -81,7 +105,7 @@ class Census:
         ]
         new = new[: max(settings.max_vocabulary - len(known), 0)]
         rows[new] = np.arange(len(new)) + known.rows
-        self.rows_by_number = np.append(0, rows).astype(np.int32)
+        self.rows_by_number = np.append(0, rows).astype(np.int32)[self._own_numbers]
         late = int(np.count_nonzero(~is_early[new]))
         admitted = Vocabulary(pa.concat_arrays([known.ids, ids.take(new)]), late)
         rare = np.flatnonzero((rows == 0) & (counts > 0) & recurs)

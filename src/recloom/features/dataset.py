@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +17,14 @@ from recloom.errors import UserError
 from recloom.features.encoder import Encoder
 from recloom.features.labels import TargetReader
 from recloom.features.learning import Learner
-from recloom.features.roles.catalog import Column, make_roles
+from recloom.features.roles.amount import Amount
+from recloom.features.roles.catalog import Column, columns_read, make_roles
 from recloom.features.rows import Rows, RowWriter, Targets
+from recloom.features.sampling import Reservoir
 from recloom.features.settings import EncodingSettings, SplitSettings
-from recloom.features.splitting import Split, choose_split
+from recloom.features.splitting import Split, amounts_among, choose_split
 from recloom.features.spool import Spool
+from recloom.features.team import Share
 
 TRAIN, VALID = "train", "valid"  # the folders of a cache
 _LEFT_OUT = "left_out.json"
@@ -37,14 +40,87 @@ class Prepared:
 
 
 @dataclass
-class _LeftOut:
+class Tally:
+    """What a pass over the rows has met."""
+
     skipped: Skipped
     unlabelled: int = 0
+    train: int = 0  # These two count the files' rows.
+    valid: int = 0
+    labelled: int = 0
+
+
+Parts = Iterator[tuple[Rows, Mask]]  # These are rows, and which of them are held out.
+
+
+class Learning:
+    """The pass that learns an encoder. It keeps what it reads, so that encoding needs no parse."""
+
+    def __init__(self, data: "Dataset", folder: Path, earlier: Encoder | None) -> None:
+        self._data, self.tally = data, Tally(Skipped(data.skips_bad_rows))
+        self.learner = Learner(
+            data.columns,
+            data.targets,
+            data.encoding,
+            earlier,
+            data.split.refits,
+            data.share.first_labelled,
+        )
+        self._spool, self._names, self.is_whole = Spool(folder), list[str](), True
+
+    def run(self) -> None:
+        for chunk, targets, held in self._data.divided(self.tally):
+            if (kept := self.learner.add(chunk, targets, ~held)) is None:
+                self.is_whole = False
+            elif self.is_whole:
+                self._names = list(kept)
+                self._spool.append([[held, *targets], *kept.values()])
+
+    def encoded(self, encoder: Encoder) -> Parts:
+        if not self.is_whole:
+            self.close()
+            yield from self._data.encoded(encoder, Tally(Skipped(self._data.skips_bad_rows)))
+            return
+        for (held, *targets), *kept in ahead(self._spool):
+            by_name = dict(zip(self._names, kept, strict=True))
+            yield encoder.encode_kept(by_name, Targets(*targets)), held
+
+    def close(self) -> None:
+        self._spool.close()
+
+
+def write_rows(parts: Parts, folder: Path) -> tuple[RowWriter, RowWriter]:
+    train, valid = RowWriter(folder / TRAIN), RowWriter(folder / VALID)
+    for rows, held in ahead(parts):
+        train.append(rows.take(np.flatnonzero(~held)))
+        valid.append(rows.take(np.flatnonzero(held)))
+    return train, valid
+
+
+def complete(
+    cache: Path, encoder: Encoder, train: RowWriter, valid: RowWriter, tally: Tally
+) -> None:
+    if not len(valid):
+        raise UserError(
+            f"No labelled row is left for validation, out of {len(train) + tally.unlabelled}. Give "
+            "more rows, raise data.valid_fraction, or pass --valid."
+        )
+    train.finish()
+    valid.finish()
+    encoder.save(cache)
+    encoder.save_rare_ids(cache)
+    left_out = tally.unlabelled, tally.skipped.rows, tally.skipped.first
+    write_text(cache / _LEFT_OUT, json.dumps(left_out))
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """The files of a job, and which of their rows are for training and which for validation."""
+    """The files of a job, and which of their rows are for training and which for validation.
+
+    Attributes:
+        share: For one rank's part of a larger set, how many rows come before it,
+        holds_out: and how the whole is split.
+    """
 
     train: Sequence[Source]
     valid: Sequence[Source]
@@ -53,59 +129,27 @@ class Dataset:
     split: SplitSettings
     encoding: EncodingSettings
     skips_bad_rows: bool = False
+    share: Share = field(default_factory=Share)
+    holds_out: Split | None = None
 
     def prepare(self, cache: Path, earlier: Encoder | None = None) -> Encoder:
         """Learn an encoder and fill a new folder, for `open`. As a rule, that takes one parse."""
-        learner = Learner(self.columns, self.targets, self.encoding, earlier, self.split.refits)
-        left_out, is_whole = _LeftOut(self._skipped()), True
-        names: list[str] = []
         cache.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(Spool(cache)) as spool:
-            for chunk, targets, held in self._divided(left_out):
-                kept = learner.add(chunk, targets, ~held)
-                if kept is None:
-                    is_whole = False
-                elif is_whole:
-                    names = list(kept)
-                    spool.append([[held, *targets], *kept.values()])
-            encoder = learner.finish()
-
-            def encoded() -> Iterator[tuple[Rows, Mask]]:
-                for (held, *targets), *kept in ahead(spool):
-                    by_name = dict(zip(names, kept, strict=True))
-                    yield encoder.encode_kept(by_name, Targets(*targets)), held
-
-            if is_whole:
-                self._store(encoder, encoded(), left_out, cache)
-                return encoder
-        self.write(encoder, cache)
+        with contextlib.closing(Learning(self.with_split(), cache, earlier)) as learning:
+            learning.run()
+            encoder = learning.learner.finish()
+            complete(cache, encoder, *write_rows(learning.encoded(encoder), cache), learning.tally)
         return encoder
 
     def write(self, encoder: Encoder, cache: Path) -> None:
         """Fill a new folder with the rows as an existing encoder reads them."""
-        left_out = _LeftOut(self._skipped())
-        parts = self._divided(left_out)
-        encoded = ((encoder.encode(chunk, targets), held) for chunk, targets, held in parts)
-        self._store(encoder, encoded, left_out, cache)
+        tally = Tally(Skipped(self.skips_bad_rows))
+        complete(
+            cache, encoder, *write_rows(self.with_split().encoded(encoder, tally), cache), tally
+        )
 
-    def _store(
-        self, encoder: Encoder, parts: Iterator[tuple[Rows, Mask]], left_out: _LeftOut, cache: Path
-    ) -> None:
-        train, valid = RowWriter(cache / TRAIN), RowWriter(cache / VALID)
-        for rows, held in ahead(parts):
-            train.append(rows.take(np.flatnonzero(~held)))
-            valid.append(rows.take(np.flatnonzero(held)))
-        skipped, unlabelled = left_out.skipped, left_out.unlabelled
-        if not len(valid):
-            raise UserError(
-                f"No labelled row is left for validation, out of {len(train) + unlabelled}. Give "
-                "more rows, raise data.valid_fraction, or pass --valid."
-            )
-        train.finish()
-        valid.finish()
-        encoder.save(cache)
-        encoder.save_rare_ids(cache)
-        write_text(cache / _LEFT_OUT, json.dumps([unlabelled, skipped.rows, skipped.first]))
+    def encoded(self, encoder: Encoder, tally: Tally) -> Parts:
+        return ((encoder.encode(chunk, own), held) for chunk, own, held in self.divided(tally))
 
     def open(self, cache: Path, encoder: Encoder | None = None) -> Prepared:
         """With no `encoder`, the cache is an old one: it is checked, and gives its own."""
@@ -116,50 +160,55 @@ class Dataset:
             encoder.load_rare_ids(cache)
         return Prepared(encoder, train, valid, unlabelled, Skipped(True, *skipped))
 
-    def _skipped(self) -> Skipped:
-        return Skipped(self.skips_bad_rows)
+    def training_chunks(self) -> Iterator[Chunk]:
+        parts = self._read(self.train, Skipped(self.skips_bad_rows), 0)
+        return (chunk for chunk, _, _ in parts if len(chunk))
 
-    @cached_property
-    def _holds_out(self) -> Split:
-        def chunks() -> Iterator[Chunk]:
-            return (part[0] for part in self._read(self.train, self._skipped()) if len(part[0]))
+    def with_split(self, sample: Callable[[Amount[Any]], Reservoir] | None = None) -> "Dataset":
+        """`sample` gives an even one of a column's values, if the split needs that."""
+        sample = sample or (lambda role: amounts_among(role, self.training_chunks()))
+        if self.valid:
+            return self
+        split = choose_split(self.split, self.encoding, self.columns, self.training_chunks, sample)
+        return replace(self, holds_out=split)
 
-        return choose_split(self.split, self.encoding, self.columns, chunks)
-
-    def _divided(self, left_out: _LeftOut) -> Iterator[tuple[Chunk, Targets, Mask]]:
+    def divided(self, tally: Tally) -> Iterator[tuple[Chunk, Targets, Mask]]:
         """Give the labelled rows, their targets, and which are held out."""
-        seen = 0  # Only labelled rows are numbered, so blank ones cannot change the split.
-        for sources in (self.train, self.valid):
-            for chunk, targets, blank in self._read(sources, left_out.skipped):
-                left_out.unlabelled += blank
+        share = self.share
+        for sources, first in ((self.train, share.first_train), (self.valid, share.first_valid)):
+            for chunk, targets, (rows, blank) in self._read(sources, tally.skipped, first):
+                tally.unlabelled += blank
+                tally.train += rows * (sources is self.train)
+                tally.valid += rows * (sources is not self.train)
                 if not len(chunk):
                     continue
-                if self.valid:
-                    held = np.full(len(chunk), sources is self.valid)
-                else:
-                    held = self._holds_out(chunk, seen)
-                seen += len(chunk)
+                if self.holds_out is None:
+                    held = np.full(len(chunk), sources is not self.train)
+                else:  # Only labelled rows are numbered, so blank ones cannot change the split.
+                    held = self.holds_out(chunk, share.first_labelled + tally.labelled)
+                tally.labelled += len(chunk)
                 yield chunk, targets, held
 
     def _read(
-        self, sources: Sequence[Source], skipped: Skipped
-    ) -> Iterator[tuple[Chunk, Targets, int]]:
+        self, sources: Sequence[Source], skipped: Skipped, first: int
+    ) -> Iterator[tuple[Chunk, Targets, tuple[int, int]]]:
+        """Each chunk comes with how many rows it was made from, and how many had no label."""
         roles = make_roles(self.columns, self.encoding, {})
         split_by = [self.split.split_by] if self.split.split_by else []
-        names = list(dict.fromkeys([*roles, *self.targets.columns, *split_by]))
+        names = list(dict.fromkeys([*columns_read(roles), *self.targets.columns, *split_by]))
 
         def read_all(chunk: Chunk) -> None:
             for role in roles.values():
                 role.read(chunk)
 
-        def parts() -> Iterator[tuple[Chunk, Targets, int]]:
-            first = 0
+        def parts(first: int) -> Iterator[tuple[Chunk, Targets, tuple[int, int]]]:
             for source in sources:
                 for whole in source.chunks(names, skipped):
-                    whole = replace(whole, numbers=np.arange(first, first := first + len(whole)))
+                    whole = replace(whole, numbers=np.arange(first, first + (rows := len(whole))))
+                    first += rows
                     whole = skipped.readable(whole, read_all)
                     whole = skipped.readable(whole, self.targets.read)
                     chunk, targets = self.targets.read(whole)
-                    yield chunk, targets, len(whole) - len(chunk)
+                    yield chunk, targets, (rows, len(whole) - len(chunk))
 
-        return ahead(parts())
+        return ahead(parts(first))

@@ -46,6 +46,12 @@ class Marks:
                 self.doubtful = text[int(rows.argmax())].as_py()
                 break
 
+    def merge(self, later: "Marks") -> None:
+        self.points, self.commas = self.points + later.points, self.commas + later.commas
+        self.grouped, self.whole = self.grouped or later.grouped, self.whole or later.whole
+        if "," in later.doubtful or not self.doubtful:
+            self.doubtful = later.doubtful
+
     def decide(self, name: str, section: str = "columns") -> str:
         """Give the mark to store. It stays "auto" where each cell can speak for itself."""
         if self.points and self.commas:

@@ -16,7 +16,7 @@ from recloom.data.threads import each
 from recloom.features.hashing import Buckets
 from recloom.features.labels import Scale
 from recloom.features.roles.base import Embedding, Encoded, Kept, Role, Tables
-from recloom.features.roles.catalog import Column, make_roles
+from recloom.features.roles.catalog import Column, columns_read, make_roles
 from recloom.features.rows import Integers, Rows, Targets
 from recloom.features.settings import EncodingSettings
 from recloom.features.vocabulary import Counts, Vocabulary
@@ -46,6 +46,7 @@ class Shape(NamedTuple):
     scales: Sequence[Sequence[float]]  # Each label has a center and a spread.
     # For each table with a vocabulary, these are the rows that the training rows alone have earned.
     early_rows: Mapping[str, int] = {}
+    weighted: Sequence[int] = ()  # These are the places, among the lists, of those with weights.
 
 
 class Encoder:
@@ -79,7 +80,9 @@ class Encoder:
             settings.offset_dtype,
             scales,
             {n: t.rows - t.late for n, t in tables.items() if isinstance(t, Vocabulary)},
+            [n for n, x in enumerate(x for _, (_, x) in named if x.is_list) if x.is_weighted],
         )
+        self.columns = columns_read(roles)
         # These say where each column's numbers begin, and where its features lie.
         counts = [role.numbers for role in roles.values()]
         self._first_numbers = dict(zip(roles, np.cumsum(counts) - counts, strict=True))
@@ -115,6 +118,7 @@ class Encoder:
         dense = np.empty((shape.numbers, count), np.float32)
         ids = np.empty((len(shape.features) - len(shape.lists), count), shape.index_dtype)
         lists: dict[int, tuple[Integers, Integers]] = {}
+        scales: dict[int, Any] = {}
 
         def encode_column(role: Role[Any]) -> None:
             encoded, places = encode(role), self._places[role.column]
@@ -125,10 +129,13 @@ class Encoder:
                 ids[place] = own
             for place, (own, lengths) in zip(places[singles:], encoded.lists, strict=True):
                 lists[place] = own.astype(ids.dtype), np.append(0, lengths.cumsum())
+            weighted = (x - len(ids) for x in places[singles:] if x - len(ids) in shape.weighted)
+            for place, weights in zip(weighted, encoded.weights, strict=True):
+                scales[place] = weights.astype(np.float32)
 
         each(encode_column, list(self.roles.values()), count)
         in_order = [lists[place] for place in sorted(lists)]
-        return Rows(dense.T.copy(), ids.T.copy(), in_order, *targets)
+        return Rows(dense.T.copy(), ids.T.copy(), in_order, *targets, dict(sorted(scales.items())))
 
     def count_unseen(self, rows: Rows, *, before_refit: bool = False) -> dict[str, tuple[int, int]]:
         """For each column with a vocabulary, count its ids and those that have no row."""

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel
 
-from recloom.data.chunk import Skipped
 from recloom.data.source import Source
 from recloom.data.threads import each
 from recloom.features.decimals import Marks
@@ -12,9 +11,11 @@ from recloom.features.kinds import Guess
 from recloom.features.roles.catalog import ROLES, Column
 from recloom.features.roles.ids import Id
 from recloom.features.roles.ignored import Ignored
+from recloom.features.roles.lists import INLINE
 from recloom.features.roles.numbers import Number
-from recloom.features.sample import ColumnSample, Sample
+from recloom.features.sample import ColumnSample, sample_of
 from recloom.features.settings import TargetSettings
+from recloom.features.team import Team
 
 CONFIGURED = "as configured"
 
@@ -31,7 +32,8 @@ def infer(
     targets: TargetSettings,
     columns: Mapping[str, Column],
     open_targets: bool,
-    skipped: Skipped,
+    skips: bool,
+    team: Team | None = None,
 ) -> Findings:
     """What `columns` states is taken as it is. If nothing is left open, no file is read.
 
@@ -50,7 +52,7 @@ def infer(
         # A list may turn out to repeat the ids of one of these.
         ids = [name for name in names if name in guesses and guesses[name].kind == Id.name]
         sampled = list(dict.fromkeys(unknown + partial + ids))
-        sample = Sample(sources, sampled, targets, skipped)
+        sample = sample_of(sources, sampled, targets, skips, team)
         found = each(guess_role, [sample.columns[name] for name in unknown], sample.rows)
         guesses |= zip(unknown, found, strict=True)
         if targets.group in unknown and guesses[targets.group].kind == Number.name:
@@ -71,6 +73,9 @@ def infer(
 
 def guess_role(sample: ColumnSample) -> Guess:
     stored = sample.stored_type is not None
+    for role in ROLES.by_precedence() if sample.declared and not stored else ():
+        if guess := role.guess_declared(sample):
+            return guess
     for role in ROLES.by_precedence():
         if guess := role.guess_stored(sample) if stored else role.guess(sample):
             return guess
@@ -91,6 +96,9 @@ def _given(sources: Sequence[Source], columns: Mapping[str, Column]) -> dict[str
     for name, column in columns.items():
         if column.table:
             guesses[column.table] = Guess(Id.name, f"{name} shares its table")
+    for column in columns.values():
+        if (weights := column.model_dump()["weights"]) not in ("", INLINE):
+            guesses[weights] = Guess(Ignored.name, "weighs another column's ids")
     for name, column in columns.items():
         options = column.model_dump(exclude={"role"}, exclude_unset=True)
         guesses[name] = Guess(column.role, CONFIGURED, options)

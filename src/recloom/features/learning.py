@@ -1,7 +1,8 @@
 """Learning an encoder from the training rows."""
 
+import copy
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,23 @@ from recloom.data.names import folded
 from recloom.data.threads import each
 from recloom.features.encoder import Encoder
 from recloom.features.labels import Moments, TargetReader
+from recloom.features.quantiles import Floats
 from recloom.features.roles.base import Kept, Role, Tables
 from recloom.features.roles.catalog import Column, make_roles
 from recloom.features.rows import Targets
 from recloom.features.sampling import Reservoir
 from recloom.features.settings import EncodingSettings
 
+Counted = tuple[list[Any], Reservoir, "_RunningMoments"]
+
 _SAMPLE_CELLS, _MIN_ROWS, _MAX_ROWS = 20_000_000, 10_000, 200_000
 
 
 class Learner:
-    """With an `earlier` encoder, the labels keep their scales and each role builds on its own."""
+    """With an `earlier` encoder, the labels keep their scales and each role builds on its own.
+
+    So many labelled rows come before the `first` that it is given.
+    """
 
     def __init__(
         self,
@@ -31,6 +38,7 @@ class Learner:
         settings: EncodingSettings,
         earlier: Encoder | None,
         refit: bool = False,
+        first: int = 0,
     ) -> None:
         self._targets, self._settings, self._earlier = targets, settings, earlier
         self._tables: Tables = {}
@@ -48,7 +56,7 @@ class Learner:
         self._groups = list(groups.values())
         self._sampled = [role for role in self._roles.values() if role.takes_sample]
         size = np.clip(_SAMPLE_CELLS // max(len(self._sampled), 1), _MIN_ROWS, _MAX_ROWS)
-        self._sample = Reservoir(int(size))
+        self._sample = Reservoir(int(size), first=first)
         self._moments = _RunningMoments(len(targets.labels))
         self._rows = 0
 
@@ -65,10 +73,27 @@ class Learner:
 
         counted = itertools.chain.from_iterable(each(count, self._groups, len(chunk)))
         kept = {name: arrays for name, arrays in counted if arrays is not None}
-        chosen = training.copy()
-        chosen[training] = self._sample.offer(int(training.sum()))
+        chosen = self._sample.offer(len(chunk), training)
         self._sample.add([role.sample(chunk, chosen) for role in self._sampled])
         return kept if len(kept) == len(self._roles) else None
+
+    @property
+    def merges(self) -> bool:
+        return all(x.merges or type(x).count is Role.count for x in self._roles.values())
+
+    def counted(self) -> Counted:
+        self._sample.columns()  # This drops the rows that have been outranked.
+        return [role.counted() for role in self._roles.values()], self._sample, self._moments
+
+    def merge(self, parts: Sequence[Counted], own: int) -> bool:
+        """Go on from what every rank has `counted`. Say whether what was kept is still of use."""
+        of_roles, samples, moments = zip(*parts, strict=True)
+        self._sample, self._moments = copy.copy(samples[0]), copy.deepcopy(moments[0])
+        for sample, later in zip(samples[1:], moments[1:], strict=True):
+            self._sample.merge(sample)
+            self._moments.merge(later)
+        pairs = list(zip(self._roles.values(), zip(*of_roles, strict=True), strict=True))
+        return all(each(lambda pair: pair[0].merge(pair[1], own), pairs, self._rows))
 
     def finish(self) -> Encoder:
         if self._earlier is not None:
@@ -103,10 +128,17 @@ class _RunningMoments:
         weights = ~np.isnan(labels) * targets.weights[training].prod(1, np.float64, keepdims=True)
         labels = np.nan_to_num(labels)
         self._classes += [((labels == value) & (weights > 0)).sum(0) for value in (0, 1)]
-        weight, (before, center, _) = weights.sum(0), self._moments
-        mean = (weights * labels).sum(0) / weight.clip(1e-300)
+        mean = (weights * labels).sum(0) / (weight := weights.sum(0)).clip(1e-300)
+        self._join(weight, mean, (weights * (labels - mean) ** 2).sum(0))
+
+    def merge(self, later: "_RunningMoments") -> None:
+        self._classes += later._classes
+        self._join(*later._moments)
+
+    def _join(self, weight: Floats, mean: Floats, squares: Floats) -> None:
+        before, center, _ = self._moments
         part = weight / (before + weight).clip(1e-300)
-        squares = (weights * (labels - mean) ** 2).sum(0) + (mean - center) ** 2 * before * part
+        squares = squares + (mean - center) ** 2 * before * part
         self._moments += [weight, (mean - center) * part, squares]
 
     def of(self, place: int, weighted: bool) -> Moments:

@@ -87,6 +87,7 @@ class Rows:
     weights: NDArray[np.float32]
     groups: NDArray[np.int64]
     places: NDArray[np.int64]
+    scales: Mapping[int, NDArray[np.float32]]  # By a list's number, these are its ids' weights.
 
     def __len__(self) -> int:
         return len(self.dense)
@@ -95,14 +96,15 @@ class Rows:
         arrays = {name: getattr(self, name) for name in _RECTANGLES}
         for number, (ids, offsets) in enumerate(self.lists):
             arrays |= {f"list{number}": ids, f"offsets{number}": offsets}
-        return arrays
+        return arrays | {f"scales{number}": own for number, own in self.scales.items()}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Rows":
         count = sum(name.startswith("list") for name in arrays)
         lists = [(arrays[f"list{n}"], arrays[f"offsets{n}"]) for n in range(count)]
         arrays = {"places": Targets.none(len(arrays["dense"])).places, **arrays}  # as in format 1
-        return cls(lists=lists, **{name: arrays[name] for name in _RECTANGLES})
+        scales = {n: arrays[f"scales{n}"] for n in range(count) if f"scales{n}" in arrays}
+        return cls(lists=lists, scales=scales, **{name: arrays[name] for name in _RECTANGLES})
 
     @classmethod
     def open(cls, folder: Path, *, check: bool = False) -> "Rows":
@@ -113,7 +115,12 @@ class Rows:
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
             raise IndexError(f"There are only {len(self)} rows.")
         lists = [_take_lists(ids, offsets, rows) for ids, offsets in self.lists]
-        return Rows(lists=lists, **{x: _take_rows(getattr(self, x), rows) for x in _RECTANGLES})
+        scales: Any = {n: _take_lists(x, self.lists[n][1], rows)[0] for n, x in self.scales.items()}  # type: ignore[arg-type]
+        return Rows(
+            lists=lists,
+            scales=scales,
+            **{x: _take_rows(getattr(self, x), rows) for x in _RECTANGLES},
+        )
 
     def sample(self, count: int) -> "Rows":
         """Take at most so many rows, at random but in order, with few in memory meanwhile."""
@@ -160,7 +167,8 @@ def joined(parts: Sequence[Rows]) -> Rows:
         lengths = np.concatenate([[0], *(np.diff(offsets) for _, offsets in pairs)])
         lists.append((np.concatenate([ids for ids, _ in pairs]), lengths.cumsum()))
     arrays = {name: np.concatenate([getattr(x, name) for x in parts]) for name in _RECTANGLES}
-    return Rows(lists=lists, **arrays)
+    scales = {n: np.concatenate([part.scales[n] for part in parts]) for n in parts[0].scales}
+    return Rows(lists=lists, scales=scales, **arrays)
 
 
 def gathered(rows: Rows | Chain, chosen: Integers) -> Rows:

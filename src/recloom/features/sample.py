@@ -1,10 +1,12 @@
 """One pass over the training files, which keeps what the guesses need."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +17,14 @@ from recloom.data.cells.numbers import NUMBER_PATTERN, plain_numbers
 from recloom.data.cells.text import as_text, decoded, is_missing, kinds_of_bytes, matches, read_text
 from recloom.data.cells.times import is_time
 from recloom.data.chunk import Chunk, Mask, Skipped
+from recloom.data.formats.base import Declared
 from recloom.data.mixed import is_mixed
 from recloom.data.source import Source
 from recloom.data.threads import ahead, each
 from recloom.features.decimals import Marks
 from recloom.features.sampling import Reservoir
 from recloom.features.settings import TargetSettings
+from recloom.features.team import CannotShare, Memory, Share, Team, shares_of
 
 _CELLS, _MIN_ROWS, _MAX_ROWS = 2_000_000, 2_000, 50_000
 _BYTES = 200_000_000
@@ -40,6 +44,7 @@ class ColumnSample:
         first_word: The first value, in any row at all, that is not a number.
         semicolons: Whether every file has semicolons between its cells.
         marks: What the cells show of their decimal mark.
+        declared: What the files say that the column is, if they agree.
     """
 
     name: str
@@ -50,6 +55,7 @@ class ColumnSample:
     first_word: str | None = None
     semicolons: bool = False
     marks: Marks = field(default_factory=Marks)
+    declared: Declared | None = None
 
     @cached_property
     def text(self) -> pa.Array:
@@ -80,43 +86,66 @@ class Sample:
     """
 
     def __init__(
-        self, sources: Sequence[Source], names: list[str], targets: TargetSettings, skipped: Skipped
+        self, sources: Sequence[Source], names: list[str], targets: TargetSettings
     ) -> None:
-        self.rows = 0
+        self.rows, self._names = 0, names
         self.labels: dict[str, Counter[str]] = {name: Counter() for name in targets.labels}
-        outputs = [name for name in (*targets.labels, targets.weight) if name]
+        self._outputs = [name for name in (*targets.labels, targets.weight) if name]
         shown = {source.decimal for source in sources}
         of_files = shown.pop() if len(shown) == 1 else ""
-        self.marks = {name: Marks(of_files) for name in (*names, *outputs)}
+        self.marks = {name: Marks(of_files) for name in (*names, *self._outputs)}
+        self._semicolons = all(source.semicolons for source in sources)
+        # A part that lacks a column says nothing of it.
+        said = {x: {own.declared.get(x) for own in sources if not own.lacks(x)} for x in names}
+        self._declared = {name: own.pop() for name, own in said.items() if len(own) == 1}
         self._types: dict[str, pa.DataType] = {}
         self._list_ids: dict[str, pa.Array] = {}
         self._words: dict[str, str] = {}
-        reservoir = Reservoir(
-            int(np.clip(_CELLS // max(len(names), 1), _MIN_ROWS, _MAX_ROWS)), _BYTES
-        )
-        chunks = (source.chunks([*names, *outputs], skipped) for source in sources)
+
+    def read(self, share: Share, skips: bool, memory: Memory | None = None) -> Self:
+        names, skipped = self._names, Skipped(skips)
+        size = int(np.clip(_CELLS // max(len(names), 1), _MIN_ROWS, _MAX_ROWS))
+        self._reservoir = reservoir = Reservoir(size, _BYTES, share.first_labelled)
+        chunks = (source.chunks([*names, *self._outputs], skipped) for source in share.train)
         for chunk in ahead(itertools.chain.from_iterable(chunks)):
             if len(chunk := chunk.only(self._count_labels(chunk))):
                 self.rows += len(chunk)
                 chosen = pa.array(np.flatnonzero(reservoir.offer(len(chunk))))
                 reservoir.add(each(partial(self._look_at, chunk, chosen), names, len(chunk)))
-                for name in outputs:
+                for name in self._outputs:
                     self.marks[name].add(chunk.batch[name].take(chosen))
-        semicolons = all(source.semicolons for source in sources)
-        self.columns = {
+        return self
+
+    def merge(self, later: "Sample") -> Self:
+        """Take in what another rank has seen of the rows that follow."""
+        self.rows += later.rows
+        self._reservoir.merge(later._reservoir)
+        for name, counts in later.labels.items():
+            self.labels[name].update(counts if len(self.labels[name]) < _LABEL_VALUES else ())
+        for name, marks in later.marks.items():
+            self.marks[name].merge(marks)
+        for name, ids in later._list_ids.items():
+            if len(known := self._list_ids.get(name, _NOTHING)) < _LIST_IDS:
+                self._list_ids[name] = pa.concat_arrays([known, ids])
+        self._types, self._words = self._types | later._types, later._words | self._words
+        return self
+
+    @cached_property
+    def columns(self) -> dict[str, ColumnSample]:
+        cells = self._reservoir.columns() or [_NOTHING] * len(self._names)
+        return {
             name: ColumnSample(
                 name,
-                cells,
+                own,
                 self.rows,
                 self._types.get(name),
                 self._list_ids.get(name),
                 self._words.get(name),
-                semicolons,
+                self._semicolons,
                 self.marks[name],
+                self._declared.get(name),
             )
-            for name, cells in zip(
-                names, reservoir.columns() or [_NOTHING] * len(names), strict=True
-            )
+            for name, own in zip(self._names, cells, strict=True)
         }
 
     def _count_labels(self, chunk: Chunk) -> Mask:
@@ -151,6 +180,21 @@ class Sample:
             self._list_ids.pop(name, None)
         self._types[name] = values.type
         return pa.repeat(pa.scalar("", pa.large_string()), len(kept))
+
+
+def sample_of(
+    sources: Sequence[Source],
+    names: list[str],
+    targets: TargetSettings,
+    skips: bool,
+    team: Team | None,
+) -> Sample:
+    with contextlib.suppress(CannotShare):
+        shares = shares_of(team, sources, (), targets.labels, skips)
+        assert team is not None
+        calls = [partial(Sample(sources, names, targets).read, share, skips) for share in shares]
+        return reduce(Sample.merge, team.each(calls))
+    return Sample(sources, names, targets).read(Share(list(sources)), skips)
 
 
 def _first_word(values: pa.Array) -> str | None:

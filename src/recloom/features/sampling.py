@@ -69,17 +69,20 @@ def windows_of(count: int, size: int, seed: tuple[int, ...], first: int = 0) -> 
 class Reservoir:
     """An even sample of a stream: of at most `size` rows, however the stream was cut up."""
 
-    def __init__(self, size: int, text_bytes: float = math.inf) -> None:
-        """With `text_bytes`, the columns are text, and long cells make the sample smaller."""
-        self._size, self._text_bytes, self._seen = size, text_bytes, 0
+    def __init__(self, size: int, text_bytes: float = math.inf, first: int = 0) -> None:
+        """With `text_bytes`, the columns are text, and long cells make the sample smaller.
+
+        So many rows of the stream come before the `first` that this one is offered.
+        """
+        self._size, self._text_bytes, self._seen = size, text_bytes, first
         self._ranks, self._worst = np.empty(0, np.uint64), np.uint64(2**64 - 1)
         self._parts: list[Sequence[pa.Array]] = []
         self._bytes = 0
 
-    def offer(self, count: int) -> NDArray[np.bool_]:
+    def offer(self, count: int, among: NDArray[np.bool_] | bool = True) -> NDArray[np.bool_]:
         """Which of so many new rows to `add`."""
         ranks = mixed(np.arange(self._seen, self._seen + count, dtype=np.uint64) + _GOLDEN)
-        chosen = ranks <= self._worst
+        chosen: NDArray[np.bool_] = (ranks <= self._worst) & among
         self._ranks, self._seen = np.append(self._ranks, ranks[chosen]), self._seen + count
         return chosen
 
@@ -89,9 +92,19 @@ class Reservoir:
         if len(self._ranks) > 2 * self._size or self._bytes > 2 * self._text_bytes:
             self._parts = [self.columns()]
 
+    def merge(self, later: "Reservoir") -> None:
+        """Take in the sample of the rows that follow."""
+        self._ranks, self._worst = (
+            np.append(self._ranks, later._ranks),
+            min(self._worst, later._worst),
+        )
+        self._parts, self._bytes = [*self._parts, *later._parts], self._bytes + later._bytes
+
     def columns(self) -> list[pa.Array]:
         if len(self._ranks) > self._size:
-            self._worst = np.partition(self._ranks, self._size - 1)[self._size - 1]
+            self._worst = min(
+                self._worst, np.partition(self._ranks, self._size - 1)[self._size - 1]
+            )
         columns = [pa.concat_arrays(x) for x in zip(*self._parts, strict=True)]
         if self._bytes > self._text_bytes:
             order = self._ranks.argsort()

@@ -1,6 +1,7 @@
 """Which of the training files' rows are held out for validation."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,11 +33,12 @@ def choose_split(
     encoding: EncodingSettings,
     columns: Mapping[str, Column],
     chunks: Chunks,
+    sample: Callable[[Amount[Any]], Reservoir],
 ) -> Split:
     """The training seed has no say, so that runs with different seeds can be compared."""
     name, fraction = settings.split_by, settings.valid_fraction
     if not name:
-        return lambda chunk, first: held_out(first, len(chunk), fraction)
+        return partial(_by_number, fraction)
     column = columns[name]
     if column.kind.is_input:
         role = column.kind(name, column, encoding, {})
@@ -44,17 +46,32 @@ def choose_split(
         guessed = (_guessed_reader(chunk, name, column, encoding) for chunk in chunks())
         role = next(guessed, Number(name, NumberOptions(), encoding, {}))
     if isinstance(role, Id):
-        return lambda chunk, _: wide_hash(role.read(chunk)) < np.uint64(fraction * 2**64)
+        return partial(_by_hash, role, fraction)
     if isinstance(role, Amount):
-        cutoff = _cutoff(role, fraction, chunks)
-        return lambda chunk, _: role.read(chunk) >= cutoff
+        return partial(_by_size, role, _cutoff(role, fraction, sample(role)))
     raise UserError(f"data.split_by cannot be the {role.name} {name!r}. Name a time, number or id.")
 
 
-def _cutoff(role: Amount[Any], fraction: float, chunks: Chunks) -> float:
-    reservoir = Reservoir(200_000)
-    for chunk in chunks():
+def _by_number(fraction: float, chunk: Chunk, first: int) -> Mask:
+    return held_out(first, len(chunk), fraction)
+
+
+def _by_hash(role: Id, fraction: float, chunk: Chunk, first: int) -> Mask:
+    return wide_hash(role.read(chunk)) < np.uint64(fraction * 2**64)
+
+
+def _by_size(role: Amount[Any], cutoff: float, chunk: Chunk, first: int) -> Mask:
+    return role.read(chunk) >= cutoff
+
+
+def amounts_among(role: Amount[Any], chunks: Iterable[Chunk], first: int = 0) -> Reservoir:
+    reservoir = Reservoir(200_000, first=first)
+    for chunk in chunks:
         reservoir.add([role.sample(chunk, reservoir.offer(len(chunk)))])
+    return reservoir
+
+
+def _cutoff(role: Amount[Any], fraction: float, reservoir: Reservoir) -> float:
     sample = np.concatenate([[], *map(as_numpy, reservoir.columns())])
     values, counts = np.unique(sample[~np.isnan(sample)], return_counts=True)
     if len(values) < 2:

@@ -38,7 +38,11 @@ def _as_batch(rows: Rows, keys: Sequence[str], offset_dtype: str) -> Batch:
     for ids, offsets in rows.lists:
         parts.append((offsets[1:] + total).astype(offset_dtype))
         total += len(ids)
-    sparse = SparseBatch(keys, torch.from_numpy(indices), torch.from_numpy(_joined(parts)))
+    scales = torch.ones(total) if rows.scales else None
+    for number, own in rows.scales.items():
+        start = rows.ids.size + sum(len(ids) for ids, _ in rows.lists[:number])
+        scales[start : start + len(own)] = torch.from_numpy(own)  # type: ignore[index]
+    sparse = SparseBatch(keys, torch.from_numpy(indices), torch.from_numpy(_joined(parts)), scales)
     weights, groups = (
         torch.from_numpy(x[:, 0]) if x.shape[1] else None for x in (rows.weights, rows.groups)
     )

@@ -1,6 +1,6 @@
 """Saving a run as it goes, and loading it again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from signal import Signals
 from typing import NamedTuple
@@ -24,6 +24,7 @@ class Policy(NamedTuple):
     folder: Path
     every: int | None
     keep: int
+    send: Callable[[], None] | None = None
 
 
 class Checkpointer:
@@ -54,7 +55,7 @@ class Checkpointer:
     def open(self, policy: Policy, max_steps: int | None) -> None:
         """Lock the folder. If the run may resume, load its newest checkpoint."""
         group, self._every = self._setup.process_group, policy.every
-        self._folder = CheckpointFolder(policy.folder, policy.keep, group)
+        self._folder = CheckpointFolder(policy.folder, policy.keep, group, policy.send)
         if not self._state.may_resume:
             group.on_first(lambda: _require_empty(policy.folder))
         elif (saved := self._folder.newest()) is not None:

@@ -32,6 +32,7 @@ _LAYOUTS = [
     for layout in (
         rf"(?P<year>\d{{4}})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?){_TIME}",
         rf"(?P<first>\d\d?)(?P<mark>[-/.])(?P<next>\d\d?)(?P=mark)(?P<year>\d\d(\d\d)?){_TIME}",
+        r"(?P<month>\d\d?) (?P<day>\d\d?), (?P<year>\d{4})",
         rf"{_DAY}[-/ ]?{_MONTH}[-/, ]*(?P<year>\d\d(\d\d)?){_TIME}",
         rf"{_MONTH} +{_DAY},? (?P<year>\d{{4}}){_TIME}",
         rf"{_MONTH} +{_DAY} {_CLOCK}{_ZONE} (?P<year>\d{{4}})",

@@ -1,17 +1,25 @@
 """What a reader of one kind of file must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal, Self
 
 import pyarrow as pa
 
+from recloom._io.remote import Location
 from recloom.data.chunk import Place, Skipped
 from recloom.data.formats.text import TextFile
 from recloom.data.settings import ReadSettings
+from recloom.errors import UserError
+
+# What a file says that a column is. A "category" is no number, and "text" is no whole one.
+Declared = Literal["id", "number", "list", "weighted list", "numbers", "category", "text"]
+
+
+class EmptyFile(UserError):
+    """It has not even the names of columns."""
 
 
 @dataclass
@@ -23,14 +31,23 @@ class Candidate:
         length: How much of a file that may be growing is to be read.
     """
 
-    path: Path
+    path: Location
     settings: ReadSettings
     expected: Collection[str]
     length: int | None = None
 
-    def starts_with(self, magic: bytes) -> bool:
+    def starts_with(self, *magics: bytes) -> bool:
+        return self.first_bytes.startswith(magics)
+
+    @cached_property
+    def first_bytes(self) -> bytes:
         with self.path.open("rb") as file:
-            return file.read(len(magic)) == magic
+            return file.read(512)
+
+    @cached_property
+    def first_text(self) -> bytes:
+        """These are the first kilobytes as UTF-8, however long the lines are."""
+        return next(self.text.pieces(1 << 16)) if not self.settings.skip_lines else self.head
 
     @cached_property
     def text(self) -> TextFile:
@@ -39,7 +56,9 @@ class Candidate:
     @cached_property
     def head(self) -> bytes:
         """The first lines, as UTF-8. It is an error to ask for these of a file that is not text."""
-        return self.text.head()
+        if not (head := self.text.head()).strip():
+            raise EmptyFile(f"{self.path} is empty. Give a file with rows of data.")
+        return head
 
 
 class Format(ABC):
@@ -50,6 +69,8 @@ class Format(ABC):
         numbered: Whether the file has no names, so that `names` are c0, c1, and so on.
         semicolons: Whether semicolons divide the cells, as they do beside decimal commas.
         decimal: The decimal mark of the file's numbers, or nothing if that would be a guess.
+        declared: What the file says of its columns, by their places.
+        omits_columns: Whether a column with no value in any row may be absent.
     """
 
     title: ClassVar[str]
@@ -57,6 +78,8 @@ class Format(ABC):
     numbered = False
     semicolons = False
     decimal = "."
+    declared: Mapping[int, Declared] = {}
+    omits_columns = False
 
     @abstractmethod
     def __init__(self, file: Candidate) -> None: ...
@@ -71,3 +94,7 @@ class Format(ABC):
         self, positions: Sequence[int], skipped: Skipped
     ) -> Iterator[tuple[list[pa.Array], Place]]:
         """Give these columns a stretch of rows at a time, and report bad rows to `skipped`."""
+
+    def portion(self, start: float, end: float) -> Self | None:
+        """Give a reader of the rows between these shares of the file, if it can be divided."""
+        return None

@@ -1,20 +1,38 @@
 """CSV, TSV and their kin."""
 
+import copy
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from recloom.data import limits
 from recloom.data.chunk import Place, Skipped
-from recloom.data.formats.base import Candidate, Format
+from recloom.data.formats.base import Candidate, Declared, Format
 from recloom.data.formats.dialect import sniff
 from recloom.data.formats.plain import split_plain
-from recloom.data.formats.records import Grammar, Record, unquoted
+from recloom.data.formats.records import (
+    STAND_IN,
+    Grammar,
+    Record,
+    unquoted,
+    with_one_mark,
+    without_backslashes,
+)
 from recloom.data.formats.text import count_lines, too_long
+from recloom.data.names import untyped
 from recloom.errors import UserError
+
+_RECBOLE: dict[str, Declared] = {
+    "token": "id",
+    "token_seq": "list",
+    "float": "number",
+    "float_seq": "numbers",
+}
 
 
 class Delimited(Format):
@@ -27,6 +45,7 @@ class Delimited(Format):
         self.numbered = dialect.header is None and not names
         self.semicolons, self.decimal = dialect.delimiter == ";", dialect.decimal
         self._grammar = Grammar(dialect.delimiter, dialect.quotes)
+        self._mark = STAND_IN if len(dialect.delimiter) > 1 else dialect.delimiter
         self._warned = False
         self._placeholders = [f"c{position}" for position in range(dialect.width)]
         self.names = dialect.header or list(names) or self._placeholders
@@ -35,6 +54,35 @@ class Delimited(Format):
                 f"{text.path} has {dialect.width} columns, but data.names lists {len(names)}. "
                 "Name each column once."
             )
+        self._backslashes = file.settings.backslashes
+        if self._backslashes == "auto" and self._needs_backslashes(file.head):
+            self._backslashes = True
+        types = [name.rpartition(":")[2] if name != untyped(name) else "" for name in self.names]
+        if all(types):
+            self.declared = {place: _RECBOLE[type] for place, type in enumerate(types)}
+            self.names = [x if x in file.expected else untyped(x) for x in self.names]
+
+    def _needs_backslashes(self, block: bytes) -> bool:
+        block = with_one_mark(block, self.dialect.delimiter)
+        return self._grammar.needs_backslashes(block, self.dialect.width)
+
+    def portion(self, start: float, end: float) -> Self | None:
+        """A portion that ends within quotes is an error, so the next cannot begin there unseen."""
+        if (text := self._text.portion(start, end)) is None:
+            return None
+        part = copy.copy(self)
+        part._text = text
+        return part
+
+    def _blocks(self) -> Iterator[tuple[bytes, int]]:
+        """Give the text as the parsers take it."""
+        backslashes = self._backslashes
+        for block, line in self._text.blocks():
+            if backslashes == "auto" and self._needs_backslashes(block):
+                backslashes = True
+            if backslashes is True and b"\\" in block:
+                block = without_backslashes(block)
+            yield with_one_mark(block, self.dialect.delimiter), line
 
     @staticmethod
     def recognises(file: Candidate) -> bool:
@@ -44,7 +92,7 @@ class Delimited(Format):
         self, positions: Sequence[int], skipped: Skipped
     ) -> Iterator[tuple[list[pa.Array], Place]]:
         rest, first = b"", 0  # a row whose quotes go on into the next block, and its line
-        for block, line in itertools.chain(self._text.blocks(), [(b"", 0)]):
+        for block, line in itertools.chain(self._blocks(), [(b"", 0)]):
             last, block, line = not block, rest + block, first if rest else line
             if not block:
                 break
@@ -62,11 +110,15 @@ class Delimited(Format):
                     columns = [*map(unquoted, columns)]
                 elif count_lines(block) > len(columns[0]):
                     self._warn_of_swallowed_rows(block, line)
+                if self._mark != self.dialect.delimiter:  # It may have stood within quotes.
+                    columns = [
+                        pc.replace_substring(x, STAND_IN, self.dialect.delimiter) for x in columns
+                    ]
             yield columns, place
 
     def _warn_of_swallowed_rows(self, block: bytes, line: int) -> None:
         """Two stray quotes in one column make valid CSV, with the rows between them as a cell."""
-        mark, marks = self.dialect.delimiter.encode(), self.dialect.width - 1
+        mark, marks = self._mark.encode(), self.dialect.width - 1
 
         def like_rows(cell: bytes) -> bool:
             return b"\n" in cell and 2 < cell.count(mark) == marks * cell.count(b"\n")
@@ -88,7 +140,7 @@ class Delimited(Format):
         if self.dialect.width == 1 or block[0] == 0xEF or not self._grammar.is_regular(block):
             return None
         if b"\r" not in block and not (self.dialect.quotes and b'"' in block):
-            columns = split_plain(block, self.dialect.delimiter, self.dialect.width, positions)
+            columns = split_plain(block, self._mark, self.dialect.width, positions)
             if columns is not None:
                 return columns
         names = [self._placeholders[position] for position in positions]
@@ -99,7 +151,7 @@ class Delimited(Format):
                     use_threads=False, block_size=len(block) + 1, column_names=self._placeholders
                 ),
                 pyarrow.csv.ParseOptions(
-                    delimiter=self.dialect.delimiter,
+                    delimiter=self._mark,
                     quote_char=self.dialect.quotes and '"',
                     newlines_in_values=self.dialect.quotes and b'"' in block,
                 ),

@@ -8,22 +8,22 @@ import itertools
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from recloom._io.remote import Location
 from recloom.data.cells.numbers import NUMBER_PATTERN, shown_mark
 from recloom.data.cells.text import MISSING_WORDS
-from recloom.data.formats.records import Grammar, unquoted
+from recloom.data.formats.records import Grammar, unquoted, with_one_mark, without_backslashes
 from recloom.data.formats.text import count_lines
-from recloom.data.names import folded
+from recloom.data.names import folded, untyped
 from recloom.data.settings import ReadSettings
 from recloom.errors import UserError
 
-_DELIMITERS = ",\t;|"
+_DELIMITERS = (",", "\t", ";", "|", "\x01", "::")
 _HEAD_ROWS, _TITLE_ROWS = 200, 30
 _NUMBERED = re.compile(r"c\d+")
 
@@ -47,9 +47,16 @@ class _Row(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-def sniff(path: Path, head: bytes, settings: ReadSettings, expected: Collection[str]) -> Dialect:
+def sniff(
+    path: Location, head: bytes, settings: ReadSettings, expected: Collection[str]
+) -> Dialect:
     """`expected` are column names that, found in a row, show it to be the header."""
-    candidates = _DELIMITERS if settings.delimiter == "auto" else settings.delimiter
+    candidates: Sequence[str] = (
+        _DELIMITERS if settings.delimiter == "auto" else [settings.delimiter]
+    )
+    if settings.delimiter == "auto" and _may_have_spaces(head, expected):
+        candidates = [*candidates, " "]
+    candidates = [x for x in candidates if x in _DELIMITERS[:4] or x.encode() in head] or candidates
     quotes = {mark: _has_quotes(head, mark, settings) for mark in candidates}
     tables = {mark: _parse(head, mark, quotes[mark]) for mark in candidates}
     wanted = set() if settings.header is False else set(map(folded, expected))
@@ -78,11 +85,19 @@ def sniff(path: Path, head: bytes, settings: ReadSettings, expected: Collection[
     )
 
 
+def _may_have_spaces(head: bytes, expected: Collection[str]) -> bool:
+    """Every line must have equally many, and the first must not be the name of one column."""
+    lines = [line for line in head.splitlines()[:_HEAD_ROWS] if line.strip()]
+    counts = {re.sub(rb'"[^"]*"', b"", line).count(b" ") for line in lines}
+    is_one_name = folded(lines[0].decode()) in map(folded, expected)
+    return len(counts) == 1 and 0 not in counts and not is_one_name
+
+
 def _find_header(rows: list[_Row], wanted: set[str]) -> tuple[int, int]:
     """The row with the most wanted names, and how many it has."""
 
     def matches(row: _Row) -> int:
-        names = set(map(folded, row.cells)) - {""}
+        names = {folded(x) for cell in row.cells for x in (cell, untyped(cell))} - {""}
         found = names & wanted
         # In a row of hashes, "c1" is a value.
         if 2 * len(found) < len(names) and any(map(_is_value, row.cells)):
@@ -96,7 +111,7 @@ def _find_header(rows: list[_Row], wanted: set[str]) -> tuple[int, int]:
     return scores.index(max(scores)), max(scores)[0]
 
 
-def _check_top(path: Path, titles: list[_Row], first: _Row, tables: list[list[_Row]]) -> None:
+def _check_top(path: Location, titles: list[_Row], first: _Row, tables: list[list[_Row]]) -> None:
     """Lines above the header are passed over only if they cannot be rows of the table."""
     wider = len(first.cells) == 1 and any(
         2 * sum(len(row.cells) > 1 for row in rows[1:]) > len(rows) - 1 > 0 for rows in tables
@@ -131,8 +146,11 @@ def _has_quotes(head: bytes, delimiter: str, settings: ReadSettings) -> bool:
 
 
 def _parse(head: bytes, delimiter: str, quotes: bool) -> list[_Row]:
-    rows = []
-    for record in itertools.islice(Grammar(delimiter, quotes).records(head), _HEAD_ROWS):
+    rows, grammar, head = [], Grammar(delimiter, quotes), with_one_mark(head, delimiter)
+    first = next(grammar.records(without_backslashes(head[: 1 << 16])), None)
+    if first and grammar.needs_backslashes(head[: 1 << 16], len(first.cells or ())):
+        head = without_backslashes(head)
+    for record in itertools.islice(grammar.records(head), _HEAD_ROWS):
         cells = [cell.decode() for cell in record.cells or [b'"']]
         cells = cells if quotes else unquoted(pa.array(cells)).to_pylist()
         rows.append(_Row(record.line, [cell.strip(" \t\xa0\ufeff") for cell in cells]))
@@ -146,7 +164,9 @@ def _fit(rows: list[_Row], delimiter: str, top: int, matches: int) -> tuple[floa
     width = len(rows[0].cells)
     even = sum(len(row.cells) == width for row in rows) / len(rows)
     # Commas and bars also divide lists and decimals within a cell, which tabs never do.
-    return matches, width > 1, round(even, 1), delimiter == "\t", delimiter == ";", width
+    # An address may have two colons, and any text may have spaces.
+    order = {"\x01": 3, "\t": 2, ";": 1, "::": -1, " ": -2}.get(delimiter, 0)
+    return matches, width > 1, round(even, 1), order, width
 
 
 def _is_value(cell: str) -> bool:

@@ -4,9 +4,10 @@ Arrow's reader would round an id of 20 digits, and refuse one that is sometimes 
 sometimes text. So it only finds the keys, and Python's reads the values.
 """
 
+import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,9 @@ import pyarrow as pa
 import pyarrow.json
 
 from recloom.data import limits
-from recloom.data.chunk import Place, Skipped
-from recloom.data.formats.base import Candidate, Format
-from recloom.data.formats.objects import column_of
-from recloom.errors import UserError
+from recloom.data.formats.base import Candidate
+from recloom.data.formats.keyed import Keyed, Row
+from recloom.data.formats.nesting import Keys, leaves_of_schema
 
 _DECODER = json.JSONDecoder(parse_int=str)
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"')
@@ -32,76 +32,45 @@ def _is_too_deep(line: bytes) -> bool:
     return bool(steps.cumsum().max(initial=0) > limits.DEPTH)
 
 
-class JsonLines(Format):
-    title = "JSON Lines"
+def parsed(text: bytes) -> Any:
+    """Whole numbers stay text. A `ValueError` names the problem in a few words."""
+    try:
+        if _is_too_deep(text):
+            raise RecursionError
+        value = _DECODER.decode(text.decode())
+        if b"\\ud" in text or b"\\uD" in text:  # half of a surrogate pair is not text
+            json.dumps(value, ensure_ascii=False).encode()
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(getattr(error, "msg", type(error).__name__)) from error
+    return value
 
-    def __init__(self, file: Candidate) -> None:
-        if file.head.lstrip().startswith(b"["):
-            raise UserError(
-                f"{file.path} is one JSON array. Write it as JSON Lines, with an object on each "
-                "line."
-            )
-        self._text = text = file.text
-        keys: dict[str, None] = {}  # a writer may leave a key out of any number of rows
-        for block, line in text.blocks():
-            keys |= dict.fromkeys(self._keys(block, line))
-            if len(keys) > limits.COLUMNS:
-                break
-        if not keys:
-            self._objects(text.head(), text.first_line, Skipped(allowed=False))
-        self.names = list(keys)
+
+class JsonLines(Keyed):
+    title = "JSON Lines"
 
     @staticmethod
     def recognises(file: Candidate) -> bool:
-        return bool(re.match(rb'\s*(\[\s*\{|\{\s*["}])', file.head))
+        return bool(re.match(rb'\s*\{\s*["}]', file.head))
 
-    def _keys(self, block: bytes, line: int) -> list[str]:
+    def _leaves(self, block: bytes, line: int) -> Iterable[tuple[Keys, bool]]:
         # Arrow fills a column for each key, which is ruinous if every row has keys of its own.
-        first, _ = self._objects(block[: 1 << 16], line, Skipped(allowed=True))
-        if len({key for row in first for key in row}) < 500 and not any(
-            map(_is_too_deep, block.splitlines())
-        ):
+        first = dict(super()._leaves(block[: 1 << 16], line))
+        if len(first) < 500 and not any(map(_is_too_deep, block.splitlines())):
             options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
-            try:
-                return list(pyarrow.json.read_json(pa.BufferReader(block), options).column_names)
-            except (pa.ArrowException, UnicodeError):
-                pass
-        return [key for row in self._objects(block, line, Skipped(allowed=True))[0] for key in row]
+            with contextlib.suppress(pa.ArrowException, UnicodeError):
+                schema = pyarrow.json.read_json(pa.BufferReader(block), options).schema
+                blank = pa.null(), pa.struct([])
+                return [(keys, x.type not in blank) for keys, x in leaves_of_schema(schema)]
+        return super()._leaves(block, line)
 
-    def read(
-        self, positions: Sequence[int], skipped: Skipped
-    ) -> Iterator[tuple[list[pa.Array], Place]]:
-        keys = [self.names[position] for position in positions]
-        for block, line in self._text.blocks():
-            rows, lines = self._objects(block, line, skipped)
-            yield [column_of([row.get(key) for row in rows]) for key in keys], self._place(lines)
-
-    def _place(self, lines: list[int]) -> Place:
-        return lambda row: f"{self._text.path}, line {lines[row]}"
-
-    def _objects(
-        self, block: bytes, first: int, skipped: Skipped
-    ) -> tuple[list[dict[str, Any]], list[int]]:
-        rows, lines = [], []
-        for line, text in enumerate(block.splitlines(), first):
-            if not text.strip():
-                continue
-            try:
-                if _is_too_deep(text):
-                    raise RecursionError
-                row, problem = _DECODER.decode(text.decode()), "another kind of value"
-                if b"\\ud" in text or b"\\uD" in text:  # half of a surrogate pair is not text
-                    json.dumps(row, ensure_ascii=False).encode()
-            except RecursionError:
-                row, problem = None, "it is nested too deeply"
-            except ValueError as error:
-                row, problem = None, getattr(error, "msg", type(error).__name__)
-            if isinstance(row, dict):
-                rows.append(row)
-                lines.append(line)
-            else:
-                skipped.add(
-                    f"{self._text.path}, line {line}: this is not a JSON object ({problem}). "
-                    "Write each row as one object on one line."
-                )
-        return rows, lines
+    def _parse(self, line: bytes) -> Row:
+        try:
+            if not isinstance(row := parsed(line), dict):
+                raise ValueError("another kind of value")
+        except ValueError as error:
+            raise ValueError(
+                f"this is not a JSON object ({error}). Write each row as one object on one line."
+            ) from None
+        return row

@@ -1,8 +1,9 @@
 """Rows that are Python objects: a DataFrame, an Arrow table, or dictionaries."""
 
+import itertools
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -12,6 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from recloom.data.cells.text import SPELLING, as_text, bytes_as_text
+from recloom.data.formats.columnar import UNTYPED
+from recloom.data.formats.nesting import (
+    Keys,
+    column_at,
+    columns_among,
+    common,
+    leaves_of_row,
+    leaves_of_schema,
+    values_at,
+)
 from recloom.data.mixed import MIXED
 from recloom.data.names import respelt
 from recloom.errors import UserError
@@ -21,51 +32,113 @@ _FLOATS = (float, np.floating)
 _TYPED = (*_LISTS, *_FLOATS, Decimal, timedelta, date, np.datetime64)
 
 
+def batches_of(
+    rows: Any,
+    wanted: Collection[str] | None = None,
+    spelling: int = SPELLING,
+    expected: Collection[str] = (),
+) -> Iterator[pa.RecordBatch]:
+    """Give at least one batch, as `table_of` would. An Arrow stream is never held whole."""
+    if hasattr(rows, "iloc") or not hasattr(rows, "__arrow_c_stream__"):
+        table = table_of(rows, wanted, spelling, expected)
+        yield from table.to_batches() or [_empty(table.schema)]
+        return
+    # A table would lose those of its types that Arrow's C interface lacks.
+    stream = (
+        rows.to_reader() if isinstance(rows, pa.Table) else pa.RecordBatchReader.from_stream(rows)
+    )
+    _spelt(stream.schema.names, ())
+    leaves = dict(leaves_of_schema(stream.schema))
+    chosen = _chosen(columns_among(leaves, [*expected, *(wanted or ())]), wanted)
+    for batch in itertools.chain(stream, [_empty(stream.schema)]):
+        yield pa.record_batch({name: column_at(batch, keys) for name, keys in chosen.items()})
+
+
+def _empty(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.record_batch([pa.nulls(0, field.type) for field in schema], schema)
+
+
 def table_of(
-    rows: Any, wanted: Collection[str] | None = None, spelling: int = SPELLING
+    rows: Any,
+    wanted: Collection[str] | None = None,
+    spelling: int = SPELLING,
+    expected: Collection[str] = (),
 ) -> pa.Table:
-    """With `wanted`, keep only those columns, under those names. `spelling` is that of ids."""
-    columns: Mapping[Any, Any]
+    """Convert dictionaries or pandas' frame.
+
+    Args:
+        wanted: Keep only these columns, under these names.
+        spelling: That of ids.
+        expected: Names that decide which records stay whole, as `wanted` do.
+    """
+    cells: dict[str, Any]
     if isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
-        keys = dict.fromkeys(key for row in rows for key in row)
-        names, columns = list(keys), {}
+        keys = list(dict.fromkeys(key for row in rows for key in row))
+        cells = {
+            x: [row.get(key) for row in rows] for key, x in zip(keys, _spelt(keys, ()), strict=True)
+        }
     elif hasattr(rows, "iloc") and hasattr(rows, "columns"):  # pandas, without importing it
         if any(name is not None and name not in rows.columns for name in rows.index.names):
             rows = rows.reset_index()
-        names, columns = list(rows.columns), rows
-    elif hasattr(rows, "__arrow_c_stream__") and not hasattr(rows, "iloc"):
-        columns = pa.table(rows)
-        names = columns.column_names  # type: ignore[attr-defined]
+        cells = {name: rows.iloc[:, place] for place, name in enumerate(_spelt(rows.columns, ()))}
     else:
+        hint = "Call its collect()." if hasattr(rows, "collect") else "For one row, pass [row]."
         raise TypeError(
             f"Expected a DataFrame, an Arrow table or a list of dicts, got {type(rows).__name__}. "
-            "For one row, pass [row]."
+            + hint
         )
-    spelt = respelt([str(name).strip() for name in names], wanted or ())
+    leaves = (keys for name, own in cells.items() for keys in _leaves(name, own))
+    columns = _chosen(columns_among(leaves, [*expected, *(wanted or ())]), wanted)
+    fields, arrays = [], []
+    for name, (top, *below) in columns.items():
+        own = values_at(list(cells[top]), tuple(below)) if below else cells[top]
+        arrays.append(_converted(own, spelling))
+        is_untyped = isinstance(own, list) or not _is_text(own)
+        is_marked = is_untyped and arrays[-1].type == pa.large_string()
+        fields.append(pa.field(name, arrays[-1].type, metadata=UNTYPED if is_marked else None))
+    return pa.table(arrays, schema=pa.schema(fields))
+
+
+def _spelt(names: Iterable[Any], wanted: Collection[str]) -> list[str]:
+    """The levels of a name that is a tuple are joined as those of a record are."""
+    text = [".".join(filter(None, map(str, x))) if isinstance(x, tuple) else str(x) for x in names]
+    spelt = respelt([name.strip() for name in text], wanted)
     if len(set(spelt)) < len(spelt):
         twin = next(name for name in spelt if spelt.count(name) > 1)
         raise UserError(f"The rows have several columns named {twin!r}. Rename them.")
-    listed = isinstance(rows, Sequence)
-    return pa.table(
-        {
-            new: column_of([row.get(old) for row in rows], spelling)
-            if listed
-            else _converted(columns[old], spelling)
-            for old, new in zip(names, spelt, strict=True)
-            if wanted is None or new in wanted
-        }
-    )
+    return spelt
+
+
+def _chosen(columns: Mapping[str, Keys], wanted: Collection[str] | None) -> dict[str, Keys]:
+    named = zip(_spelt(columns, wanted or ()), columns.values(), strict=True)
+    return {name: keys for name, keys in named if wanted is None or name in wanted}
+
+
+def _leaves(name: str, column: Any) -> list[Keys]:
+    may_nest = isinstance(column, list) or column.dtype == object or "struct" in str(column.dtype)
+    if not (may_nest and any(issubclass(kind, Mapping) for kind in set(map(type, column)))):
+        return [(name,)]
+    records = (cell for cell in column if isinstance(cell, Mapping))
+    return [keys for cell in records for keys, _ in leaves_of_row(cell, (name,))] or [(name,)]
+
+
+def _is_text(column: Any) -> bool:
+    return str(column.dtype).startswith(("str", "large_string", "category"))
 
 
 def _converted(column: Any, spelling: int) -> Any:
-    if isinstance(column, pa.ChunkedArray):
-        return column
+    if isinstance(column, list):
+        return column_of(column, spelling)
     if str(column.dtype).startswith("period"):
         column = column.dt.to_timestamp()
-    if column.dtype != object:
+    categories = getattr(column.dtype, "categories", column)
+    if column.dtype != object and not str(categories.dtype).startswith(("interval", "period")):
         try:
-            return pa.array(column)
-        except (pa.ArrowException, OverflowError):  # such as categories of mixed types
+            values = pa.array(column)
+            return common(
+                values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+            )
+        except (pa.ArrowException, OverflowError, TypeError):  # such as categories of mixed types
             pass
     return column_of(column.tolist(), spelling)
 

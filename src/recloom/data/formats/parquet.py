@@ -1,21 +1,21 @@
 """Parquet files."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from recloom._io.files import is_systems_fault
 from recloom.data import limits
-from recloom.data.chunk import Place, Skipped
-from recloom.data.formats.base import Candidate, Format
+from recloom.data.formats.base import Candidate
+from recloom.data.formats.columnar import CHUNK_CELLS, CHUNK_ROWS, Columnar
 from recloom.data.names import setting
 from recloom.errors import UserError
 
-CHUNK_ROWS, CHUNK_CELLS = 1 << 16, 1 << 20
 # A file can be thousands of times smaller than its rows, so these two count what is unpacked.
 CHUNK_BYTES, _VALUE_BYTES = 64 << 20, 16
 _PROBED_ROWS = 64
@@ -23,28 +23,32 @@ _PROBED_ROWS = 64
 _HOPELESS_LIST = 10 * limits.LIST_IDS
 
 
-class Parquet(Format):
+class Parquet(Columnar):
     title = "Parquet"
-
-    def __init__(self, file: Candidate) -> None:
-        self._path = file.path
-        with self._opened() as opened:
-            self.names = opened.schema_arrow.names
+    _groups: list[int] | None = None  # These are the row groups of a portion.
 
     @staticmethod
     def recognises(file: Candidate) -> bool:
         return file.starts_with(b"PAR1")
 
-    def read(
-        self, positions: Sequence[int], skipped: Skipped
-    ) -> Iterator[tuple[list[pa.Array], Place]]:
-        names, before = [self.names[position] for position in positions], 0
-        fitting = min(CHUNK_ROWS, CHUNK_CELLS // len(names), CHUNK_BYTES / self._row_bytes(names))
-        size = max(1, int(fitting))
+    def _schema(self) -> pa.Schema:
         with self._opened() as file:
-            for batch in file.iter_batches(size, columns=names):
-                yield batch.select(names).columns, self._place(before)
-                before += batch.num_rows
+            return file.schema_arrow
+
+    def _batches(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        fitting = min(CHUNK_ROWS, CHUNK_CELLS // len(names), CHUNK_BYTES / self._row_bytes(names))
+        with self._opened() as file:
+            if self._groups != []:
+                yield from file.iter_batches(max(1, int(fitting)), self._groups, names)
+
+    def portion(self, start: float, end: float) -> Self:
+        with self._opened() as file:
+            sizes = [file.metadata.row_group(n).num_rows for n in range(file.num_row_groups)]
+        middles = (np.cumsum(sizes) - np.divide(sizes, 2) - 0.25) / max(sum(sizes), 1)
+        first, last = middles.clip(0).searchsorted([start, end])
+        part = copy.copy(self)
+        part._groups, part._first_row = list(range(first, last)), sum(sizes[:first])
+        return part
 
     def _row_bytes(self, names: Sequence[str]) -> float:
         """Estimate an unpacked row's size, in the row group in which it is largest."""
@@ -53,7 +57,7 @@ class Parquet(Format):
         wanted = set(names)
         leaves = [leaf for leaf, path in enumerate(paths) if path[0] in wanted]
         largest = 1.0
-        for number in range(metadata.num_row_groups):
+        for number in range(metadata.num_row_groups) if self._groups is None else self._groups:
             group, total = metadata.row_group(number), 0.0
             for leaf in leaves if group.num_rows else ():
                 column = group.column(leaf)
@@ -93,19 +97,9 @@ class Parquet(Format):
             batch = next(file.reader.iter_batches(_PROBED_ROWS, [group], [leaf], use_threads=False))
         return float(batch.nbytes / batch.num_rows)
 
-    def _place(self, before: int) -> Place:
-        return lambda row: f"{self._path}, row {before + row + 1}"
-
     @contextmanager
     def _opened(self, **more: Any) -> Iterator[pq.ParquetFile]:
         # Without these, Arrow would hold whole row groups, and take a path for a URL.
         options = {"pre_buffer": False, "buffer_size": 1 << 16, "page_checksum_verification": True}
-        try:
-            with self._path.open("rb") as stream, pq.ParquetFile(stream, **options, **more) as file:
-                yield file
-        except (pa.ArrowException, OSError) as error:
-            if is_systems_fault(error):
-                raise
-            raise UserError(
-                f"{self._path} is a damaged Parquet file ({error}). Write it again."
-            ) from None
+        with self._stream() as stream, pq.ParquetFile(stream, **options, **more) as file:
+            yield file

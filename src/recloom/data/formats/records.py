@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from recloom.data.cells.text import content_of
 from recloom.data.formats.text import count_lines
 
+STAND_IN = "\x1e"  # This is the record separator, which no text holds.
 _INSIDE_QUOTES = rb'(?:[^"]++|"")*+'
 _LINE = re.compile(rb"([^\r\n]*+)(?:\r\n?|\n)")
 
@@ -26,8 +27,19 @@ class Record(NamedTuple):
     unfinished: bool = False  # the text ends within quotes
 
 
+def with_one_mark(text: bytes, delimiter: str) -> bytes:
+    """The parsers take only one character between cells."""
+    return text.replace(delimiter.encode(), STAND_IN.encode()) if len(delimiter) > 1 else text
+
+
+def without_backslashes(text: bytes) -> bytes:
+    """Double the quotes that are escaped instead."""
+    return re.sub(rb'\\([\\"])', lambda match: b'""' if match[1] == b'"' else b"\\", text)
+
+
 class Grammar:
     def __init__(self, delimiter: str, quotes: bool) -> None:
+        delimiter = STAND_IN if len(delimiter) > 1 else delimiter
         self._delimiter, self._quotes = delimiter.encode(), quotes
         mark = rb"\x%02x" % ord(delimiter)
         pad = b"" if delimiter == " " else b" *+"
@@ -43,6 +55,16 @@ class Grammar:
         if not self._quotes or b'"' not in block:
             return True
         return bool(pc.match_substring_regex(pa.scalar(block), self._regular).as_py())
+
+    def needs_backslashes(self, text: bytes, width: int) -> bool:
+        """Say whether the rows are sounder if a backslash escapes a quote."""
+        if not self._quotes or b'\\"' not in text:
+            return False
+        plain, escaped = (
+            sum(len(row.cells or ()) == width for row in self.records(own))
+            for own in (text, without_backslashes(text))
+        )
+        return escaped > plain
 
     def records(self, text: bytes) -> Iterator[Record]:
         """All but blank lines. After a misplaced quote, reading goes on at the next line."""

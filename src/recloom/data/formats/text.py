@@ -3,64 +3,89 @@
 import codecs
 import contextlib
 import io
+import itertools
 import warnings
+import zipfile
 from collections.abc import Generator, Iterator
-from pathlib import Path
-from typing import BinaryIO
+from dataclasses import dataclass, field, replace
+from typing import IO, Any
 
 import numpy as np
-import pyarrow as pa
+from xopen import xopen
 
 from recloom._io.files import is_systems_fault
+from recloom._io.remote import Location
+from recloom._native.compiler import loop
+from recloom._native.intrinsics import count_bits
 from recloom.data import limits
+from recloom.data.buffers import Bytes, equal_bytes
 from recloom.errors import UserError
 
 BLOCK_BYTES = 4 << 20
 _HEAD_BYTES = 1 << 20
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
-_MARKS = {  # UTF-32's begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+ZIP, _PARALLEL_ZSTD = b"PK\3\4", b"\x50\x2a\x4d\x18"
+# Of the encodings that fit, the first is taken. Only wide ones have bytes that are 0.
+_NARROW, _WIDE = ("utf_8", "cp1252"), ("utf_32", "utf_16", "utf_32_le", "utf_16_le", "utf_16_be")
 
 
 def is_plain_text(start: bytes) -> bool:
     """Say whether a file that starts so has a line break wherever it has that byte."""
-    return b"\0" not in start and not start.startswith((*_COMPRESSIONS, *_MARKS))
+    marks = b"\x1f\x8b", b"BZh", b"\x28\xb5\x2f\xfd", codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+    return b"\0" not in start and not start.startswith(marks)
 
 
-class _Prefix(io.RawIOBase):
-    """Reads only the first bytes of a file."""
+class _Span(io.RawIOBase):
+    """Reads so many bytes of a file. It has no name, so that only its content decides anything."""
 
-    def __init__(self, file: BinaryIO, length: int) -> None:
+    def __init__(self, file: IO[bytes], length: int) -> None:
         self._file, self._left = file, length
 
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int = -1) -> bytes:
-        piece = self._file.read(self._left if size < 0 else min(size, self._left))
-        self._left -= len(piece)
-        return piece
+    def readinto(self, buffer: Any) -> int:
+        self._left -= (count := self._file.readinto(memoryview(buffer)[: self._left]))  # type: ignore[attr-defined]
+        return int(count)
 
 
+@dataclass(frozen=True)
 class TextFile:
-    def __init__(self, path: Path, encoding: str, skip_lines: int, length: int | None) -> None:
-        self.path, self._encoding, self._skip_lines = path, encoding, skip_lines
-        self._length = length
-        self._warned = False
+    """The bytes from `start` to `end` are read. Lines are counted from the first of those."""
+
+    path: Location
+    encoding: str
+    skip_lines: int
+    end: int | None
+    start: int = 0
+    _warned: set[str] = field(default_factory=set)
 
     @property
     def first_line(self) -> int:
-        return self._skip_lines + 1
+        return self.skip_lines + 1
 
     def after(self, lines: int) -> "TextFile":
         """The same file, without so many more of its first lines."""
-        rest = TextFile(self.path, self._encoding, self._skip_lines + lines, self._length)
-        rest._warned = self._warned
-        return rest
+        return replace(self, skip_lines=self.skip_lines + lines)
+
+    def portion(self, start: float, end: float) -> "TextFile | None":
+        """Give the lines between these shares of the bytes, unless they cannot be found alone."""
+        size = self.path.stat().st_size if self.end is None else self.end
+        with self.path.open("rb") as file:
+            head = file.read(4096)
+            if self.encoding not in ("auto", "utf-8") or not is_plain_text(head):
+                return None
+            file.seek(0)
+            top = b"".join(file.readline(limits.ROW_BYTES) for _ in range(self.skip_lines))
+            if b"\n" not in head or count_lines(top) != self.skip_lines:
+                return None
+
+            def line_at(share: float) -> int:
+                if (place := int(share * size)) <= len(top):
+                    return len(top)
+                return min(file.seek(place - 1) + len(file.readline()), size)
+
+            # Another encoding would be found by each portion for itself.
+            return TextFile(self.path, "utf-8", 0, line_at(end), line_at(start))
 
     def head(self) -> bytes:
         """The first lines, enough to tell how the file is written."""
@@ -69,18 +94,12 @@ class TextFile:
             for block, _ in blocks:
                 if len(head := head + block) > _HEAD_BYTES // 2:
                     break
-        if not head.strip():
-            raise UserError(f"{self.path} is empty. Give a file with rows of data.")
         return head
 
     def blocks(self, size: int = 0) -> Generator[tuple[bytes, int], None, None]:
         """Each block, which ends with a line break, and the number of its first line."""
-        line, windows = 1, None
-        for block in self._whole_lines(self._transcoded(self._bytes(size or BLOCK_BYTES))):
-            if line == 1:
-                block = block.removeprefix(codecs.BOM_UTF8)
-            if not block.isascii():
-                block, windows = self._as_utf8(block, line, windows)
+        line = 1
+        for block in self._whole_lines(self.pieces(size)):
             count = count_lines(block)
             if (surplus := min(self.first_line - line, count)) > 0:
                 block = b"".join(block.splitlines(keepends=True)[surplus:])
@@ -88,48 +107,99 @@ class TextFile:
                 yield block, max(line, self.first_line)
             line += count
 
+    def pieces(self, size: int = 0) -> Iterator[bytes]:
+        """Give all of the text as UTF-8, cut anywhere."""
+        pieces = self._as_utf8(self._bytes(size or BLOCK_BYTES))
+        yield next(pieces, b"").removeprefix(b"" if self.start else codecs.BOM_UTF8)
+        yield from pieces
+
     def _bytes(self, size: int) -> Iterator[bytes]:
         with self.path.open("rb") as file:
-            start = file.peek(4)
-            codec = next((x for magic, x in _COMPRESSIONS.items() if start.startswith(magic)), None)
-            stream = file if self._length is None else _Prefix(file, self._length)
-            stream = stream if codec is None else pa.CompressedInputStream(stream, codec)
             try:
-                while piece := stream.read(size):
-                    yield piece
-            except (pa.ArrowException, OSError) as error:
-                if codec is None or is_systems_fault(error):
+                with self._unpacked(file) as stream:
+                    while piece := stream.read(size):
+                        yield piece
+            except Exception as error:  # Each library has errors of its own.
+                if isinstance(error, UserError) or is_systems_fault(error):
                     raise
                 raise UserError(
-                    f"{self.path} is a damaged or incomplete {codec} file ({error}). Fetch it "
+                    f"{self.path} is a damaged or incomplete compressed file ({error}). Fetch it "
                     "again."
                 ) from None
 
-    def _transcoded(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        """Where the encoding is given or marked. A line break there may be any bytes."""
-        piece = next(pieces, b"")
-        marked = next((x for mark, x in _MARKS.items() if piece.startswith(mark)), self._encoding)
-        if marked == "auto":
-            if piece.count(b"\0", 0, 4096) > min(len(piece), 4096) // 500 + 1:
-                raise UserError(
-                    f"{self.path} is not text. Recloom reads CSV, TSV and JSON Lines (plain, gzip "
-                    "or zstd) and Parquet. If it is UTF-16, add --set data.encoding=utf-16-le."
-                )
+    def _unpacked(self, file: IO[bytes]) -> IO[bytes]:
+        magic, length = file.read(4), self.path.stat().st_size if self.end is None else self.end
+        if magic != ZIP:
+            span = io.BufferedReader(_Span(file, length - file.seek(self.start)))
+            format: Any = "zst" if magic == _PARALLEL_ZSTD else None
+            return span if self.start else xopen(span, "rb", threads=0, format=format)
+        archive = zipfile.ZipFile(file)
+        names = [name for name in archive.namelist() if name[-1] != "/"]
+        if len(names := [x for x in names if not x.startswith(("__MACOSX/", "."))]) != 1:
+            raise UserError(f"{self.path} is a zip of {len(names)} files. Unzip it, and name one.")
+        return archive.open(names[0])
+
+    def _as_utf8(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        """The first piece with more than ASCII decides the encoding, unless that is given."""
+        decoder, encoding, line = None, self.encoding, 1
+        for number, piece in enumerate(itertools.chain(pieces, [b""])):
+            is_marked = not number and piece.startswith((b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe"))
+            is_wide = is_marked or (
+                not number and piece.count(0, 0, 4096) > len(piece[:4096]) // 500 + 1
+            )
+            if decoder is None and (is_wide or encoding != "auto" or not piece.isascii()):
+                if encoding == "auto" or is_marked:
+                    encoding = self._encoding_of(piece, _WIDE if is_wide else _NARROW, line)
+                decoder = codecs.getincrementaldecoder(encoding)()
+            if decoder is not None:
+                # Windows-1252 has a letter for nearly every byte, so it would garble UTF-8.
+                if (
+                    encoding == "cp1252" != self.encoding
+                    and not piece.decode(errors="ignore").isascii()
+                ):
+                    raise self._undecodable(line, piece, "utf-8")
+                try:
+                    piece = decoder.decode(piece, final=not piece).encode()
+                except UnicodeError:
+                    raise self._undecodable(line, piece, encoding) from None
+            line += _line_feeds(piece)
             yield piece
-            yield from pieces
-            return
-        decoder, line = codecs.getincrementaldecoder(marked)(), 1
-        while True:
-            try:
-                text = decoder.decode(piece, final=not piece).encode()
-            except UnicodeError as error:
-                good = piece[: getattr(error, "start", 0)].decode(marked, "replace")
-                raise self._undecodable(line + good.count("\n"), marked) from None
-            line += text.count(b"\n")
-            yield text
-            if not piece:
-                return
-            piece = next(pieces, b"")
+
+    def _encoding_of(self, piece: bytes, candidates: tuple[str, ...], line: int) -> str:
+        from charset_normalizer import from_bytes  # Most logs never need it.
+
+        # A piece may end within a character.
+        sample = piece[: piece.rfind(b"\n") + 1] or piece if candidates is _NARROW else piece[:4096]
+        limit = 99.0 if candidates is _NARROW or sample[:2] in (b"\xff\xfe", b"\xfe\xff") else 0.1
+        found = from_bytes(
+            sample, cp_isolation=[*candidates], threshold=limit, enable_fallback=False
+        )
+        fitting = {name for match in found for name in match.could_be_from_charset}
+        if candidates is _WIDE:
+            fitting = {x for x in fitting if "\n" in sample.decode(x, "ignore") or "_" not in x[4:]}
+        if (encoding := next((x for x in candidates if x in fitting), None)) is None:
+            if candidates is _NARROW:
+                raise self._undecodable(line, piece, "utf-8")
+            raise UserError(
+                f"{self.path} is not text, nor any format that Recloom reads. Convert it to CSV or "
+                "Parquet or, if it is text, name its encoding, as in --set data.encoding=utf-16-le."
+            )
+        if encoding == "cp1252" and not self._warned and piece.decode(errors="ignore").isascii():
+            self._warned.add(encoding)
+            warnings.warn(
+                f"{self.path} is not UTF-8, so it is read as Windows-1252. If that is wrong, add "
+                "--set data.encoding=NAME.",
+                stacklevel=1,
+            )
+        return encoding
+
+    def _undecodable(self, line: int, piece: bytes, encoding: str) -> UserError:
+        line += piece.decode(encoding, "replace").partition("\ufffd")[0].count("\n")
+        return UserError(
+            f"{self.path}, line {line}: this is not {encoding.upper().replace('_', '-')}, or the "
+            "file mixes encodings. Save it as UTF-8, or name its encoding, as in --set "
+            "data.encoding=cp1252."
+        )
 
     def _whole_lines(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
         rest = b""
@@ -144,44 +214,23 @@ class TextFile:
         if rest:
             yield rest + b"\n"
 
-    def _as_utf8(self, block: bytes, line: int, windows: bool | None) -> tuple[bytes, bool]:
-        """The first block with more than ASCII decides whether the file is Windows-1252."""
-        try:
-            block.decode()
-        except UnicodeDecodeError as error:
-            line += count_lines(block[: error.start])
-            if windows is False or (windows is None and not _has_no_utf8(block)):
-                raise self._undecodable(line, "UTF-8, as other lines are") from None
-            try:
-                block = block.decode("cp1252").encode()
-            except UnicodeDecodeError:
-                raise self._undecodable(line, "UTF-8") from None
-            if not self._warned:
-                self._warned = True
-                warnings.warn(
-                    f"{self.path} is not UTF-8, so it is read as Windows-1252. If that is wrong, "
-                    "add --set data.encoding=NAME.",
-                    stacklevel=1,
-                )
-            return block, True
-        if windows:
-            raise self._undecodable(line, "Windows-1252 from here on, as earlier lines are")
-        return block, False
 
-    def _undecodable(self, line: int, encoding: str) -> UserError:
-        return UserError(
-            f"{self.path}, line {line}: this is not {encoding}. Save the file as UTF-8, or name "
-            "its encoding, as in --set data.encoding=cp1252."
-        )
+@loop
+def _count_line_feeds(data: Bytes) -> int:
+    count, whole = 0, len(data) // 64 * 64
+    for start in range(0, whole, 64):
+        count += count_bits(equal_bytes(data, start, 10))
+    for position in range(whole, len(data)):
+        count += data[position] == 10
+    return count
 
 
-def _has_no_utf8(block: bytes) -> bool:
-    return block.decode(errors="ignore").isascii()
+def _line_feeds(text: bytes) -> int:
+    return int(_count_line_feeds(np.frombuffer(text, np.uint8)))
 
 
 def count_lines(text: bytes) -> int:
-    returns = text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n"))) + returns
+    return _line_feeds(text) + (text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0)
 
 
 def too_long(place: str) -> UserError:

@@ -18,7 +18,7 @@ class Amount(Role[OptionsT]):
     """An amount becomes its rank among the training rows, and a coarse and a fine quantile bin."""
 
     numbers = 1
-    takes_sample = True
+    takes_sample = merges = True
     saved_under = "numbers"
     quantiles: Quantiles
     _counted: tuple[Chunk, Floats] | None = None  # This saves `sample` from reading it again.

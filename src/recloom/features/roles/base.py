@@ -26,6 +26,7 @@ class Embedding(NamedTuple):
     kind: str  # It names the feature, and is stored.
     rows: int
     is_list: bool = False
+    is_weighted: bool = False
 
 
 class Encoded(NamedTuple):
@@ -34,6 +35,7 @@ class Encoded(NamedTuple):
     numbers: Sequence[Floats] = ()
     ids: Sequence[Integers] = ()
     lists: Sequence[tuple[Integers, Integers]] = ()  # Each is all its ids, and each row's length.
+    weights: Sequence[Floats] = ()  # There is one for each id of each list that `is_weighted`.
 
 
 # What `count` has read of a chunk, from which `encode_kept` can work without the file.
@@ -51,6 +53,7 @@ class Role(Kind[OptionsT]):
         is_input: False for the role whose columns are never read.
         numbers: How many dense inputs the column becomes.
         inferred_options: The options that `complete` fills in if a config leaves them out.
+        merges: Whether `counted` and `merge` cover what `count` gathers. If not, one rank reads.
         takes_sample: Whether `learn` needs a sample of the training rows.
         saved_under: The part of encoder.json that holds the `state`.
     """
@@ -59,6 +62,7 @@ class Role(Kind[OptionsT]):
     is_input: ClassVar[bool] = True
     numbers: int = 0
     inferred_options: ClassVar[tuple[str, ...]] = ()
+    merges: ClassVar[bool] = False
     takes_sample: ClassVar[bool] = False
     saved_under: ClassVar[str] = "states"
 
@@ -73,6 +77,11 @@ class Role(Kind[OptionsT]):
     @classmethod
     def guess(cls, sample: ColumnSample) -> Guess | None:
         """Claim a column of single values, or leave it to the next role."""
+        return None
+
+    @classmethod
+    def guess_declared(cls, sample: ColumnSample) -> Guess | None:
+        """Claim a column by what its file has `declared`, which outranks the other guesses."""
         return None
 
     @classmethod
@@ -106,6 +115,11 @@ class Role(Kind[OptionsT]):
     # Learning. `earlier` is the same column of a model whose weights training starts from.
 
     @property
+    def reads(self) -> list[str]:
+        """These are the files' columns that it needs."""
+        return [self.column]
+
+    @property
     def table(self) -> str:
         """The entry of `tables` that this column reads, if any."""
         return ""
@@ -120,6 +134,14 @@ class Role(Kind[OptionsT]):
     def sample(self, chunk: Chunk, chosen: Mask) -> pa.Array:
         """Give what `learn` should see of the chosen rows."""
         return pa.array(self.read(chunk)[chosen])
+
+    def counted(self) -> Any:
+        """Give what `count` has gathered, for the other ranks to `merge`."""
+        return None
+
+    def merge(self, parts: Sequence[Any], own: int) -> bool:
+        """Go on from what all ranks have `counted`. Say whether what was kept is still of use."""
+        return True
 
     def learn(self, sample: pa.Array, earlier: Self | None) -> None:
         """Finish, after the last chunk. The sample is empty unless the role `takes_sample`."""

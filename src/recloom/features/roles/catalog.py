@@ -52,3 +52,7 @@ def make_roles(
         for name, column in columns.items()
         if column.kind.is_input
     }
+
+
+def columns_read(roles: Mapping[str, Role[Any]]) -> list[str]:
+    return list(dict.fromkeys(name for role in roles.values() for name in role.reads))

@@ -3,14 +3,15 @@
 import pyarrow as pa
 
 from recloom.data.cells.ids import read_ids
+from recloom.data.cells.numbers import NUMBER_PATTERN
 from recloom.data.chunk import Chunk
-from recloom.data.names import is_named_like_an_id
+from recloom.data.names import is_named_like_a_time, is_named_like_an_id
 from recloom.features.kinds import Guess
 from recloom.features.roles.base import Embedding
 from recloom.features.roles.ignored import Ignored
 from recloom.features.roles.lists import List
 from recloom.features.roles.lookup import Lookup, TableOptions
-from recloom.features.sample import ColumnSample, distinct
+from recloom.features.sample import ColumnSample, distinct, share
 
 
 class Id(Lookup[TableOptions]):
@@ -18,7 +19,7 @@ class Id(Lookup[TableOptions]):
     precedence = 100  # Anything can be an id, so this takes what the others have left.
     inferred_for = (
         "Text. Whole numbers, if named like an id (`user_id`, `movieId`, `zip`, `item`) or spelt "
-        "like one (leading zeros, 16 digits)"
+        "like one (leading zeros, 16 digits), or stored as text or as categories"
     )
     becomes = "An embedding"
     examples = ("u17", "007", "Paris, Texas", "68fd1e64")
@@ -34,6 +35,20 @@ class Id(Lookup[TableOptions]):
             return Guess(cls.name, "text")
         named = is_named_like_an_id(sample.name)
         return Guess(cls.name, "named like an id" if named else "spelt like an id")
+
+    @classmethod
+    def guess_declared(cls, sample: ColumnSample) -> Guess | None:
+        pattern = {"id": "", "category": NUMBER_PATTERN, "text": r"^\d+$"}.get(
+            sample.declared or ""
+        )
+        if pattern is None or share(sample.text, pattern) < 1:
+            return None
+        # Numbers are often stored as text just because some cells say NA, or the like.
+        has_words = sample.first_word is not None or share(sample.cells, r"\D")
+        if sample.declared == "text" and (has_words or is_named_like_a_time(sample.name)):
+            return None
+        guess = cls.guess(sample)
+        return guess._replace(reason="so the file says") if guess.kind == cls.name else guess
 
     @classmethod
     def complete(cls, configured: Guess, sample: ColumnSample) -> Guess:

@@ -17,7 +17,7 @@ class Ignored(Role[Section]):
     precedence = 0  # A constant or a row number would also pass for a number.
     inferred_for = (
         "Constant columns, row numbers, pandas indexes, text that differs in nearly every row, "
-        "nested objects, lists of fractions"
+        "maps, lists of records, lists of fractions"
     )
     becomes = "Nothing"
     examples = ("the same",)
@@ -29,6 +29,12 @@ class Ignored(Role[Section]):
         if _counts_rows(sample.text, sample.rows):
             return Guess(cls.name, "counts the rows")
         return None
+
+    @classmethod
+    def guess_declared(cls, sample: ColumnSample) -> Guess | None:
+        if sample.declared == "numbers":
+            return Guess(cls.name, "lists of fractions are not supported")
+        return cls.guess(sample)
 
     def read(self, chunk: Chunk) -> None:
         return None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,23 +11,27 @@ from pydantic import Field
 
 from recloom.data.cells.ids import BRACKETS_PATTERN, read_lists, split
 from recloom.data.cells.numbers import NUMBER_PATTERN
-from recloom.data.cells.text import OTHERS, as_numpy, content_of, kinds_of_bytes
+from recloom.data.cells.text import OTHERS, as_numpy, content_of, kinds_of_bytes, matches
 from recloom.data.chunk import Chunk
 from recloom.data.names import words_of
 from recloom.features.kinds import Guess
 from recloom.features.roles.base import Embedding
 from recloom.features.roles.ignored import Ignored
 from recloom.features.roles.lookup import Lookup, TableOptions
-from recloom.features.rows import Integers
 from recloom.features.sample import ColumnSample, distinct, share
 
+INLINE = ":"
 _SEPARATORS = "|;,^ "
+_DATE = r"^(\d\d?[ ,;]+\d\d?[ ,;]+(19|20)\d\d|(19|20)\d\d[ ,;]+\d\d?[ ,;]+\d\d?)$"
+_WEIGHTED = r"^[^:]+:-?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _HISTORY_NAME = re.compile(r"\b(hist|seq|prev|past|recent|last|click|view|watch|bought|seen)")
 
 
 class ListOptions(TableOptions):
     separator: Annotated[str, Field(min_length=1)] = "|"
     """list: what divides the ids of one that is written as text."""
+    weights: str = ""
+    """list: ":" if the ids have weights, as in g1:0.5; or else the column that lists those."""
 
 
 class List(Lookup[ListOptions]):
@@ -36,7 +40,8 @@ class List(Lookup[ListOptions]):
     spelling = inferred_options = ("separator",)
     precedence = 70  # "1,5" is a number, and "1 May 2024" a time.
     inferred_for = (
-        "Parquet and JSON lists; text in brackets; ids divided by `|`, `;`, `,`, `^` or spaces"
+        "Parquet and JSON lists; text in brackets; ids divided by `|`, `;`, `,`, `^` or spaces, "
+        "with or without weights"
     )
     becomes = "The mean of its ids' embeddings"
     examples = ("comedy|drama", "drama", "war|comedy|crime")
@@ -49,6 +54,10 @@ class List(Lookup[ListOptions]):
         content = content_of(text)
         if share(text, r"""^\[?\s*\{\s*["'].*["']\s*:""") > 0.5:
             return Guess(Ignored.name, "nested objects are not supported")
+        if share(text, _DATE) > 0.9:
+            return None
+        if separator := _weighted_by(text):
+            return Guess(cls.name, "ids with weights", {"separator": separator, "weights": INLINE})
         if share(text, BRACKETS_PATTERN) == 1:
             return cls._of_ids(split(text, "|")[0], "lists in brackets", "|")
         for separator in (mark for mark in _SEPARATORS if mark.encode() in content):
@@ -56,6 +65,13 @@ class List(Lookup[ListOptions]):
             if _divides(separator, text, ids):
                 return cls._of_ids(ids, f"ids divided by {separator!r}", separator)
         return None
+
+    @classmethod
+    def guess_declared(cls, sample: ColumnSample) -> Guess | None:
+        if sample.declared not in ("list", "weighted list"):
+            return None
+        weights = {"weights": INLINE} if sample.declared == "weighted list" else {}
+        return Guess(cls.name, "so the file says", {"separator": " ", **weights})
 
     @classmethod
     def guess_stored(cls, sample: ColumnSample) -> Guess | None:
@@ -91,7 +107,7 @@ class List(Lookup[ListOptions]):
         shared = {}
         for name in free:
             kind, reason, options = guesses[name]
-            if kind != cls.name:
+            if kind != cls.name or options.get("weights"):
                 continue
             ids = samples[name].listed_ids or split(samples[name].cells, options["separator"])[0]
             scores = {owner.name: _likeness(name, ids, owner.name, owner.cells) for owner in owners}
@@ -100,14 +116,50 @@ class List(Lookup[ListOptions]):
                 shared[name] = Guess(kind, reason, {**options, "table": table})
         return shared
 
-    def read(self, chunk: Chunk) -> tuple[pa.Array, Integers]:
-        return read_lists(chunk, self.column, self.options.separator, self.settings.id_spelling)
+    @classmethod
+    def describe(cls, options: ListOptions) -> str:
+        return super().describe(options) + (", with weights" if options.weights else "")
 
-    def ids(self, chunk: Chunk) -> tuple[pa.Array, Integers]:
+    @property
+    def reads(self) -> list[str]:
+        return [self.column, *[self.options.weights] * (self.options.weights not in ("", INLINE))]
+
+    def read(self, chunk: Chunk) -> tuple[Any, ...]:
+        """Give the ids, how many each row has, and their weights if they have any."""
+        name, separator = self.column, self.options.separator
+        ids, lengths = read_lists(chunk, name, separator, self.settings.id_spelling)
+        if not self.options.weights:
+            return ids, lengths
+        if self.options.weights == INLINE:
+            parts = pc.extract_regex(ids, r"(?s)^(?P<id>.*?)(?::(?P<weight>[^:]*))?$")
+            ids, written = parts.field("id"), parts.field("weight")
+            written = pc.if_else(pc.equal(written, ""), "1", written)
+        else:
+            written, counts = split(chunk.batch[name := self.options.weights], separator)
+            if (uneven := counts != lengths).any():
+                raise chunk.bad(name, uneven, f"lacks one weight for each id of {self.column!r}")
+        weights = as_numpy(
+            pc.if_else(matches(written, NUMBER_PATTERN), written, "nan").cast(pa.float64())
+        )
+        if (bad := ~np.isfinite(weights)).any():
+            rows = np.bincount(np.repeat(np.arange(len(lengths)), lengths), bad, len(lengths)) > 0
+            raise chunk.bad(name, rows, "has a weight that is not a finite number. Mend the cell")
+        # This keeps 0 and 1, and tames a price or a count that stands among weights.
+        return ids, lengths, np.sign(weights) * np.log2(1 + np.abs(weights))
+
+    def ids(self, chunk: Chunk) -> tuple[Any, ...]:
         return self.read(chunk)
 
     def embeddings(self) -> list[Embedding]:
-        return [Embedding("list", self.tables[self.table].rows, is_list=True)]
+        return [Embedding("list", self.tables[self.table].rows, True, bool(self.options.weights))]
+
+
+def _weighted_by(text: pa.Array) -> str:
+    """Give the separator of lists such as g1:0.5|g2:1. Whole weights could be parts of ids."""
+    if not share(text, r":-?\d*\.\d"):
+        return ""
+    separator = _likeliest_separator(text)
+    return separator if share(split(text, separator)[0], _WEIGHTED) >= 0.99 else ""
 
 
 def _likeliest_separator(text: pa.Array) -> str:

@@ -1,7 +1,8 @@
 """The base of the roles whose ids are numbered by a vocabulary, or hashed."""
 
+import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from recloom.data.chunk import Chunk, Mask
 from recloom.data.names import setting
 from recloom.data.settings import Section
 from recloom.errors import UserError
-from recloom.features.census import Census
+from recloom.features.census import Census, Tallies
 from recloom.features.hashing import Buckets
 from recloom.features.roles.base import Encoded, Kept, Role
 from recloom.features.rows import Integers
@@ -35,11 +36,12 @@ class Lookup(Role[TableOptionsT]):
     """
 
     Options = TableOptions
+    merges = True
     _census: Census | None = None  # Only the owner of a table that is not hashed has one.
 
     @abstractmethod
-    def ids(self, chunk: Chunk) -> tuple[pa.Array, Integers | None]:
-        """Give all the ids of a chunk and, unless each row has one, how many each has."""
+    def ids(self, chunk: Chunk) -> tuple[Any, ...]:
+        """Give all the ids of a chunk; how many each row has, or None for one; and any weights."""
 
     @classmethod
     def describe(cls, options: TableOptionsT) -> str:
@@ -76,16 +78,31 @@ class Lookup(Role[TableOptionsT]):
             self._census = Census(known)
 
     def count(self, chunk: Chunk, training: Mask) -> Kept | None:
-        (ids, lengths), census = self.ids(chunk), self._owner._census
+        (ids, lengths, *weights), census = self.ids(chunk), self._owner._census
         if census is None:
             numbers = self.tables[self.table].look_up(ids)
         else:
             numbers = census.count(ids, training if lengths is None else training.repeat(lengths))
-            if census.trained > self.settings.max_vocabulary and self._may_hash:
-                self.tables[self.table] = Buckets(self.settings.max_vocabulary)
-                self._owner._census = None
+            if self._is_hashed(census.trained):
                 return None  # What was kept of earlier chunks is of no use now.
-        return [numbers.astype(np.int32), *([] if lengths is None else [lengths])]
+        return [numbers.astype(np.int32), *([] if lengths is None else [lengths, *weights])]
+
+    def _is_hashed(self, trained: float) -> bool:
+        """Give up counting if there are too many ids."""
+        if trained <= self.settings.max_vocabulary or not self._may_hash:
+            return False
+        self.tables[self.table], self._owner._census = Buckets(self.settings.max_vocabulary), None
+        return True
+
+    def counted(self) -> Tallies | None:
+        return None if self._census is None else self._census.counted()
+
+    def merge(self, parts: Sequence[Tallies | None], own: int) -> bool:
+        if self._census is None:
+            return True
+        if all(parts):
+            self._census.merge([part for part in parts if part], own)
+        return not self._is_hashed(self._census.trained if all(parts) else math.inf)
 
     def learn(self, sample: pa.Array, earlier: Self | None) -> None:
         self._rows = None
@@ -94,13 +111,15 @@ class Lookup(Role[TableOptionsT]):
             self._rows, self._census = self._census.rows_by_number, None
 
     def encode(self, chunk: Chunk) -> Encoded:
-        ids, lengths = self.ids(chunk)
-        return _encoded(self.tables[self.table].look_up(ids), lengths)
+        ids, *others = self.ids(chunk)
+        return _encoded(self.tables[self.table].look_up(ids), *others)
 
     def encode_kept(self, kept: Kept) -> Encoded:
-        (numbers, *lengths), rows = kept, self._owner._rows
-        return _encoded(numbers if rows is None else rows.take(numbers), *lengths)
+        (numbers, *others), rows = kept, self._owner._rows
+        return _encoded(numbers if rows is None else rows.take(numbers), *others)
 
 
-def _encoded(rows: Integers, lengths: Integers | None = None) -> Encoded:
-    return Encoded(ids=[rows]) if lengths is None else Encoded(lists=[(rows, lengths)])
+def _encoded(rows: Integers, lengths: Integers | None = None, *weights: Any) -> Encoded:
+    if lengths is None:
+        return Encoded(ids=[rows])
+    return Encoded(lists=[(rows, lengths)], weights=weights)

@@ -1,7 +1,7 @@
 """A column of numbers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -16,17 +16,21 @@ from recloom.data.cells.numbers import (
     WRITTEN,
     read_numbers,
     shown_mark,
+    written_text,
 )
 from recloom.data.cells.text import OTHERS, as_numpy, kinds_of_bytes, matches
 from recloom.data.chunk import Chunk, Mask
+from recloom.data.mixed import is_mixed
 from recloom.data.names import is_named_like_a_time, is_named_like_an_id, setting
 from recloom.data.settings import DecimalMark, Section
 from recloom.errors import UserError
-from recloom.features.census import Census
+from recloom.features.census import Census, Tallies
+from recloom.features.decimals import Marks
 from recloom.features.kinds import Guess
 from recloom.features.quantiles import Floats
 from recloom.features.roles.amount import Amount
 from recloom.features.roles.base import Embedding, Encoded, Kept, Role
+from recloom.features.roles.times import Time
 from recloom.features.sample import ColumnSample, distinct, holds, share
 from recloom.features.vocabulary import Vocabulary
 from recloom.features.whole_numbers import Numbering, whole_numbers
@@ -43,12 +47,14 @@ class NumberOptions(Section):
     """number: the decimal mark; the other may group thousands. With auto, 1,234 is refused."""
     words: Literal["error", "missing"] = "error"
     """number: whether a word is an error, or missing."""
+    currency: str = ""
+    """number: a sign such as $, which may stand before or after the digits."""
 
 
 class Number(Amount[NumberOptions]):
     name = "number"
     Options = NumberOptions
-    spelling = ("decimal", "words")
+    spelling = ("decimal", "words", "currency")
     precedence = 60
     inferred_for = "Other numbers"
     becomes = (
@@ -60,9 +66,20 @@ class Number(Amount[NumberOptions]):
 
     @classmethod
     def guess(cls, sample: ColumnSample) -> Guess | None:
+        if (currency := _currency(sample.text)) and sample.first_word is not None:
+            cells, marks = _without(currency, sample.cells), Marks(sample.marks.of_files)
+            marks.add(cells)
+            found = cls.guess(replace(sample, cells=cells, marks=marks, first_word=None))
+            return found and found._replace(options={**found.options, "currency": currency})
         written = _written_number(sample.name, sample.text, sample.semicolons)
         found = written or _plain_number(sample.name, sample.text, sample.first_word)
         return found and cls.complete(found, sample)
+
+    @classmethod
+    def guess_declared(cls, sample: ColumnSample) -> Guess | None:
+        if sample.declared != "number" or Time.guess(sample):
+            return None
+        return cls.complete(Guess(cls.name, "so the file says"), sample)
 
     @classmethod
     def leaves_open(cls, options: NumberOptions) -> bool:
@@ -76,6 +93,9 @@ class Number(Amount[NumberOptions]):
         return configured._replace(options={**configured.options, "decimal": decimal})
 
     def read(self, chunk: Chunk) -> Floats:
+        if self.options.currency:
+            values = _without(self.options.currency, chunk.batch[self.column])
+            chunk = chunk.with_column(self.column, values)
         return read_numbers(chunk, self.column, self.options.decimal, self.options.words)
 
     def start(self, earlier: Self | None, roles: Mapping[str, Role[Any]], refit: bool) -> None:
@@ -97,6 +117,17 @@ class Number(Amount[NumberOptions]):
         if not self._is_decided and (has_others or census.trained > self.settings.max_vocabulary):
             self._census = self._numbering = None
         return [amounts, numbers.astype(np.int32)]
+
+    def counted(self) -> Tallies | None:
+        return None if self._census is None else self._census.counted()
+
+    def merge(self, parts: Sequence[Tallies | None], own: int) -> bool:
+        if self._census is not None and all(parts):
+            self._census.merge([part for part in parts if part], own)
+            if self._is_decided or self._census.trained <= self.settings.max_vocabulary:
+                return True
+        self._census = None
+        return True
 
     def learn(self, sample: pa.Array, earlier: Self | None) -> None:
         super().learn(sample, earlier)
@@ -134,6 +165,25 @@ class Number(Amount[NumberOptions]):
         return encoded._replace(ids=[self._rows.take(kept[1]), *encoded.ids])
 
 
+def _currency(text: pa.Array) -> str:
+    """Give the one sign that these amounts have, if they are amounts."""
+    if not kinds_of_bytes(text) & OTHERS or not share(text, r"\p{Sc}"):
+        return ""
+    signs = pc.unique(pc.extract_regex(text, r"(?P<sign>\p{Sc})").flatten()[0].drop_null())
+    is_one = len(signs) == 1 and share(_without(signs[0].as_py(), text), _ANY_NUMBER) >= 0.99
+    return str(signs[0].as_py()) if is_one else ""
+
+
+def _without(currency: str, values: pa.Array) -> pa.Array:
+    if is_mixed(values):
+        text, *typed = values.flatten()
+        return pa.StructArray.from_arrays([_without(currency, text), *typed], fields=values.type)
+    if (text := written_text(values)) is None:
+        return values
+    sign = "".join(f"\\x{{{ord(letter):x}}}" for letter in currency)
+    return pc.replace_substring_regex(text, rf"^\s*(-?){sign}\p{{Zs}}?|\p{{Zs}}?{sign}\s*$", r"\1")
+
+
 def _written_number(name: str, text: pa.Array, semicolons: bool) -> Guess | None:
     """Recognise numbers as people write them. Where they are ambiguous, the user must choose."""
     if not kinds_of_bytes(text) & OTHERS:
@@ -158,6 +208,10 @@ def _written_number(name: str, text: pa.Array, semicolons: bool) -> Guess | None
         return Guess(Number.name, f"numbers with the decimal mark {mark!r}")
     if mark and (matches(text, GROUPED[mark]) & matches(text, re.escape(mark))).any():
         return Guess(Number.name, "numbers with grouped thousands")
+    # Counts such as 987 and 1,341 have a comma just where a thousand needs one.
+    is_count = share(text, r"^-?(\d{1,3}|[1-9]\d{0,2}(,\d{3})+)$") == 1 and share(text, ",") < 0.9
+    if is_count and not semicolons:
+        return Guess(Number.name, "numbers with grouped thousands", {"decimal": "."})
     if semicolons and share(text, ",") == 1:
         return Guess(Number.name, "numbers with the decimal mark ','", {"decimal": ","})
     raise UserError(
@@ -188,8 +242,12 @@ def _plain_number(name: str, text: pa.Array, word: str | None) -> Guess | None:
     ):
         return None
     if whole:
-        spelt_like_ids = r"^0\d|^\d+[eE]\d" + ("" if is_named_like_a_time(name) else r"|\d{16}")
-        if is_named_like_an_id(name) or share(pc.unique(numbers), spelt_like_ids):
+        different = pc.unique(numbers)
+        # One huge value is a sentinel, and not a sign of long ids.
+        long = matches(
+            different, r"^\d+[eE]\d" + ("" if is_named_like_a_time(name) else r"|\d{16}")
+        )
+        if is_named_like_an_id(name) or share(different, r"^0\d") or long.sum() > (len(long) > 2):
             return None
         if word is not None and (distinct(numbers) < 20 or re.search(r"\d", word)):
             return None

@@ -6,6 +6,7 @@ from typing import Any
 
 from recloom.artifact import layout
 from recloom.artifact.manifest import RunManifest, damaged_error, is_bundle, reading
+from recloom.artifact.mirror import local_copy
 from recloom.artifact.run_folder import is_run
 from recloom.artifact.stored import StoredModel
 from recloom.data.settings import Section
@@ -54,10 +55,10 @@ def job_config(
     config = read_config(path, assignments, flags)
     if not config.training.init_from:
         return config
-    earlier = stored_config(Path(config.training.init_from))
+    earlier = stored_config(local_copy(config.training.init_from))
     base = earlier.model_dump(exclude={"data": {"train", "valid"}, "run": True})
     base["columns"] = {n: c.model_dump() for n, c in earlier.columns.items() if c.kind.is_input}
-    for dotted in RunManifest.read(Path(config.training.init_from)).auto:
+    for dotted in RunManifest.read(local_copy(config.training.init_from)).auto:
         title, _, key = dotted.partition(".")
         base.get(title, {}).pop(key, None)
     if config.data.valid:

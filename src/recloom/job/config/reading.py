@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from recloom._io.remote import is_url
 from recloom.data.settings import ReadSettings
 from recloom.errors import UserError, suggest
 from recloom.features.kinds import Catalog, in_words
@@ -143,14 +144,16 @@ def _read_file(path: Path) -> dict[str, Any]:
     data = values.get("data")
     for key in ("train", "valid"):
         if isinstance(data, dict) and isinstance(files := data.get(key), list):
-            data[key] = [
-                str(path.parent / Path(f).expanduser()) if isinstance(f, str) else f for f in files
-            ]
+            data[key] = [_beside(path, f) if isinstance(f, str) else f for f in files]
     for title, key in (("training", "init_from"), ("run", "cache_dir")):
         section = values.get(title)
         if isinstance(section, dict) and isinstance(folder := section.get(key), str) and folder:
-            section[key] = str(path.parent / Path(folder).expanduser())
+            section[key] = _beside(path, folder)
     return values
+
+
+def _beside(config: Path, place: str) -> str:
+    return place if is_url(place) else str(config.parent / Path(place).expanduser())
 
 
 def _parse_assignment(assignment: str) -> tuple[Key, Any]:

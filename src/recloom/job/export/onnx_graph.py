@@ -23,7 +23,9 @@ from recloom.job.scoring.saved import SavedModel
 
 _PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _CHECKED_AT_ONCE = 256
-_Padded = dict[str, torch.Tensor]  # by feature: [rows] ids, or [rows, width] ids padded with -1
+# By feature, this has [rows] ids, or [rows, width] ids padded with -1, and then any weights.
+_Padded = dict[Any, torch.Tensor]
+_WEIGHTS = "weights"
 
 
 def require_packages() -> None:
@@ -59,10 +61,10 @@ class _Table(nn.Module):
         header = nn.functional.embedding(ids, self.header).float()
         return values * header[..., :1] + header[..., 1:]
 
-    def pool(self, ids: torch.Tensor, members: torch.Tensor) -> torch.Tensor:
+    def pool(self, ids: torch.Tensor, members: torch.Tensor, weights: Any) -> torch.Tensor:
         """`members` is `[rows, bags, width]`: which ids are in which bag."""
-        members = members.float()
-        sums: torch.Tensor = members @ self(ids.clamp(min=0))
+        members, rows = members.float(), self(ids.clamp(min=0))
+        sums: torch.Tensor = members @ (rows if weights is None else rows * weights[..., None])
         return sums / members.sum(2, keepdim=True).clamp(min=1) if self.mean else sums
 
 
@@ -89,15 +91,16 @@ class _Embeddings(nn.Module):
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         vectors, present = {}, {}
         for name, table in self._of.items():
-            if (ids := batch[name]).dim() == 1:
+            ids, weights = batch[name], batch.get((name, _WEIGHTS))
+            if ids.dim() == 1:
                 vectors[name] = table(ids)
             elif name in features:
                 real = (ids >= 0).long()
                 places = (length - 1 - real.sum(1, keepdim=True) + real.cumsum(1)).clamp(min=0)
                 members = (places[:, None] == torch.arange(length)[:, None]) * real[:, None]
-                vectors[name], present[name] = table.pool(ids, members), members.sum(2) > 0
+                vectors[name], present[name] = table.pool(ids, members, weights), members.sum(2) > 0
             else:
-                vectors[name] = table.pool(ids, (ids >= 0)[:, None])[:, 0]
+                vectors[name] = table.pool(ids, (ids >= 0)[:, None], weights)[:, 0]
         return vectors, present
 
 
@@ -114,7 +117,10 @@ class _Graph(nn.Module):
         columns = [*inputs["ids"].unbind(1)] if "ids" in inputs else []
         columns += [inputs[f"list{number}"] for number in range(len(self._shape.lists))]
         numbers = inputs.get("numbers", torch.zeros(columns[0].shape[0], 0))
-        sparse = dict(zip(self._shape.features, columns, strict=True))
+        sparse: _Padded = dict(zip(self._shape.features, columns, strict=True))
+        sparse |= {
+            (self._shape.lists[n], _WEIGHTS): inputs[f"weights{n}"] for n in self._shape.weighted
+        }
         for name in self._spelt_twice:
             ids, count = sparse[name], self._shape.table_rows[name] - 1
             sparse[name] = torch.where(ids > count, ids - count, ids)
@@ -132,6 +138,9 @@ def write(saved: SavedModel, path: Path) -> None:
     for number in range(len(shape.lists)):
         examples[f"list{number}"] = torch.zeros(5, 7, dtype=torch.int64)
         sizes[f"list{number}"] = {0: rows, 1: torch.export.Dim(f"width{number}")}
+        if number in shape.weighted:
+            examples[f"weights{number}"] = torch.ones(5, 7)
+            sizes[f"weights{number}"] = sizes[f"list{number}"]
     try:
         with _quietly():
             program = torch.onnx.export(
@@ -193,4 +202,7 @@ def _inputs(rows: Rows) -> dict[str, NDArray[Any]]:
         padded = np.full((len(rows), max(lengths.max(), 1)), -1, np.int64)
         padded[np.arange(padded.shape[1]) < lengths[:, None]] = ids
         inputs[f"list{number}"] = padded
+        if number in rows.scales:
+            inputs[f"weights{number}"] = weights = np.zeros(padded.shape, np.float32)
+            weights[padded >= 0] = rows.scales[number]
     return inputs

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -29,7 +30,7 @@ class FileScorer:
     def __init__(self, saved: SavedModel) -> None:
         self.saved, self.skipped = saved, Skipped(saved.config.data.skips_bad_rows)
 
-    def evaluate(self, files: Sequence[Path]) -> dict[str, float]:
+    def evaluate(self, files: Sequence[str]) -> dict[str, float]:
         """Give the number of "rows" that have a label, and each "<label>/<metric>"."""
         saved, config, count = self.saved, self.saved.config, 0
         metrics, reader = build_metrics(config), config.targets
@@ -49,7 +50,7 @@ class FileScorer:
         return {"rows": count, **metrics.compute()}
 
     def predict(
-        self, files: Sequence[Path], out: Path, keep: Sequence[str], escape_formulas: bool = False
+        self, files: Sequence[str], out: Path, keep: Sequence[str], escape_formulas: bool = False
     ) -> int:
         """Write the kept columns and the scores of each row, in order, and count the rows."""
         keep, saved = list(dict.fromkeys(keep)), self.saved
@@ -68,16 +69,22 @@ class FileScorer:
         )
         return _write(batches, out, escape_formulas)
 
-    def _chunks(self, files: Sequence[Path], extra: dict[str, str]) -> Iterator[Chunk]:
+    def _chunks(self, files: Sequence[str], extra: dict[str, str]) -> Iterator[Chunk]:
         """Give the model's inputs and the `extra` columns, once every file has been checked."""
         saved, manifest = self.saved, self.saved.stored.manifest
-        names = list(dict.fromkeys([*saved.encoder.roles, *extra]))
+        names = list(dict.fromkeys([*saved.encoder.columns, *extra]))
         unread = [name for name in manifest.columns if name not in extra]
         whole = map(whole_rows, expand(files))  # A log's last row may be half written.
         sources = sources_of(whole, saved.config.data, [*names, *unread])
         for source in sources:
+            absent = [name for name in saved.encoder.columns if name not in source.columns]
+            if source.omits_columns and 0 < len(absent) < len(saved.encoder.columns):
+                warnings.warn(
+                    f"{source.path} never has {absent}, so they are read as missing.", stacklevel=1
+                )
+                source.fill(absent)
             source.require_same_width(manifest.columns, manifest.headerless)
-            source.require(saved.encoder.roles, "for the model to read")
+            source.require(saved.encoder.columns, "for the model to read")
             for name, purpose in extra.items():
                 source.require([name], purpose)
         for source in sources:

@@ -15,6 +15,7 @@ from torch import nn
 
 from recloom._torch import tensor_file
 from recloom.artifact.manifest import damaged_error, reading
+from recloom.artifact.mirror import local_copy
 from recloom.artifact.stored import StoredModel
 from recloom.data.chunk import Chunk
 from recloom.embedding import quantize
@@ -66,7 +67,7 @@ class SavedModel:
 
     def __init__(
         self,
-        folder: Path,
+        place: str | Path,
         assignments: Sequence[str] = (),
         flags: Mapping[str, Any] | None = None,
         *,
@@ -74,7 +75,7 @@ class SavedModel:
         announce: bool = True,
     ) -> None:
         _Process.has_model = True
-        self.stored = StoredModel(folder)
+        self.stored = StoredModel(folder := local_copy(place))
         weights = read_weights(self.stored)
         self.config = config = scoring_config(self.stored, assignments, flags or {})
         self.encoder = self.stored.encoder(config.columns, config.data)

@@ -6,11 +6,13 @@ from pathlib import Path
 import pyarrow as pa
 
 from recloom.artifact import layout, run_folder
+from recloom.artifact.mirror import local_copy
 from recloom.artifact.stored import StoredModel
 from recloom.data.cache import Cache, discard, is_whole
 from recloom.data.pinning import digest, holding
 from recloom.features.dataset import Dataset, Prepared
 from recloom.features.encoder import Encoder
+from recloom.features.shared_encoding import prepared_by, written_by
 from recloom.job.config.stages import ResolvedConfig
 from recloom.job.training.inputs import Inputs, origin
 
@@ -25,10 +27,10 @@ def encode(
     def write(target: Path) -> Encoder:
         with holding(inputs.all_pins):
             if not resumed:
-                return dataset.prepare(target, earlier)
+                return prepared_by(inputs.team, dataset, target, earlier)
             # These columns are the stored ones, with the decimal marks that format 1 lacks.
             encoder = StoredModel(folder).encoder(config.columns, config.data, to_go_on=True)
-            dataset.write(encoder, target)
+            written_by(inputs.team, dataset, encoder, target)
         return encoder
 
     # Another host sees the run folder, but not this one's usual cache.
@@ -73,7 +75,7 @@ def _entry(inputs: Inputs, cache: Cache, resumed: Path | None) -> Path:
     config = ResolvedConfig.model_validate(inputs.config.model_dump())
     made_from = origin(config, inputs.train + inputs.valid, inputs.all_pins), len(inputs.train)
     earlier = config.training.init_from
-    entry = cache.entry("rows", made_from, earlier and encoder_in(Path(earlier)))
+    entry = cache.entry("rows", made_from, earlier and encoder_in(local_copy(earlier)))
     if resumed is None or encoder_in(entry) == encoder_in(resumed):
         return entry
     return cache.entry("resumed", made_from, encoder_in(resumed))

@@ -1,5 +1,6 @@
 """Starting a job from Python."""
 
+import itertools
 import os
 import sys
 import tempfile
@@ -9,19 +10,24 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet as pq
+import pyarrow as pa
 import torch
 
 from recloom._io.files import naming
+from recloom.artifact.mirror import run_at, with_urls
 from recloom.artifact.run_folder import check_run_folder
-from recloom.data.formats.objects import table_of
+from recloom.data.formats.objects import batches_of
 from recloom.errors import UserError
 from recloom.job.config.continuing import job_config
+from recloom.job.config.stages import Config
 from recloom.job.scoring.scorer import Scorer
 from recloom.job.training import session
 from recloom.job.training.inputs import Inputs
 from recloom.job.training.job import TrainingJob
+from recloom.job.training.launch import find_place
 from recloom.sharding import Plan
+
+_WRITTEN_ROWS = 1 << 16
 
 
 def fit(
@@ -41,15 +47,17 @@ def fit(
     Args:
         data: What `Scorer.score` takes; or a file, folder or pattern, or a list of those.
         labels: The column or columns to predict.
-        out: The run folder to create.
+        out: The run folder to create, or its URL.
         valid: Like `data`. With none, rows are held out.
         settings: Values by the keys that `--set` takes.
         resume: Go on from the newest checkpoint in `out`.
         trust_code: Allow modules that lie inside `out`, or inside the run to start from.
     """
-    folder = Path(out)
-    check_run_folder(folder, resume)
-    with tempfile.TemporaryDirectory(prefix="recloom-") as scratch:
+    with (
+        run_at(os.fspath(out), resume, writes=not find_place(1).rank) as (folder, mirror),
+        tempfile.TemporaryDirectory(prefix="recloom-") as scratch,
+    ):
+        check_run_folder(folder, resume)
         paths = {
             "data.train": _paths_of(data, Path(scratch, "data")),
             "data.valid": None if valid is None else _paths_of(valid, Path(scratch, "valid")),
@@ -59,8 +67,8 @@ def fit(
         config = job_config(folder, resume, None, (), flags)
         for rows, name in ((data, "data"), (valid, "valid")):
             if not (_are_paths(rows) or (rows is None and name == "valid")):
-                _write_rows(rows, Path(scratch, name), config.data.id_spelling)
-        job = TrainingJob(config, folder, resume, _Listener(), trust_code)
+                _write_rows(rows, Path(scratch, name), config)
+        job = TrainingJob(config, folder, resume, _Listener(), trust_code, mirror=mirror)
         if job.place.ranks > 1:
             raise UserError("fit() trains in one process. For several, use `recloom train`.")
         threads = torch.get_num_threads()
@@ -68,7 +76,7 @@ def fit(
             with torch.random.fork_rng(devices=[]):
                 session.train(job)
         except UserError as error:
-            raise UserError(str(error).replace(scratch + os.sep, "")) from None
+            raise UserError(with_urls(str(error)).replace(scratch + os.sep, "")) from None
         finally:
             torch.set_num_threads(threads)
     return Scorer(folder, trust_code=trust_code)
@@ -86,11 +94,15 @@ def _paths_of(data: Any, scratch: Path) -> list[str]:
     return [os.fspath(entry) for entry in (data if isinstance(data, list | tuple) else [data])]
 
 
-def _write_rows(rows: Any, path: Path, id_spelling: int) -> None:
-    if not (table := table_of(rows, spelling=id_spelling)).num_rows:
+def _write_rows(rows: Any, path: Path, config: Config) -> None:
+    batches, count = batches_of(rows, spelling=config.data.id_spelling, expected=config.columns), 0
+    first = next(batches)
+    with naming(path), path.open("wb") as file, pa.ipc.new_stream(file, first.schema) as writer:
+        for batch in itertools.chain([first], batches):
+            writer.write_table(pa.table(batch), _WRITTEN_ROWS)
+            count += len(batch)
+    if not count:
         raise UserError(f"`{path.name}` has no rows. Give it some.")
-    with naming(path):
-        pq.write_table(table, path)
 
 
 class _Listener:

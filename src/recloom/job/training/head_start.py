@@ -15,13 +15,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from recloom._io.remote import is_url
 from recloom.artifact.run_folder import is_run
-from recloom.data.files import expand
 from recloom.errors import UserError
 from recloom.features.vocabulary import Vocabulary
 from recloom.job.config.stages import Config
 from recloom.job.training.encoding import fill_cache
-from recloom.job.training.inputs import Inputs, open_inputs, open_pinned
+from recloom.job.training.inputs import Inputs, open_inputs, open_pinned, training_bytes
 
 _LONG_BYTES = 20_000_000  # A smaller log is read at once, and shows its mistakes sooner that way.
 
@@ -31,8 +31,9 @@ def is_worthwhile(config: Config, folder: Path) -> bool:
     is_new = not (is_run(folder) or config.training.init_from)
     if not (sys.platform == "linux" and "torch" not in sys.modules and is_new):
         return False
-    size = sum(file.path.stat().st_size for file in expand(config.data.train))
-    return size > _LONG_BYTES and config.run.cache_gb > 0
+    if any(map(is_url, [*config.data.train, *config.data.valid])) or not config.run.cache_gb:
+        return False
+    return training_bytes(config) > _LONG_BYTES
 
 
 class HeadStart:

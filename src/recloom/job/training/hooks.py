@@ -1,6 +1,6 @@
 """The hooks that a config asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from recloom.job.metrics import Mode
 from recloom.job.report.facts import BestCurves
 from recloom.tasks.base import Task
 from recloom.train import Hook
+from recloom.train.hooks.checkpoint import send_with
 from recloom.train.hooks.profile import REQUEST, USUAL_STEPS
 
 
@@ -27,6 +28,7 @@ class JobHooks:
         folder: Path,
         chosen: list[Hook],
         monitor: tuple[str, Mode],
+        commit: Callable[[], None] | None,
     ) -> None:
         """`chosen` is from `chosen_hooks`."""
         metric, mode = monitor
@@ -52,13 +54,16 @@ class JobHooks:
             self.time_limit,
             train.Profile(folder / layout.TRACES, profiled, request=folder / REQUEST),
             *chosen,
-            train.Checkpoint(
-                folder / layout.CHECKPOINTS,
-                every=run.checkpoint_every or None,
-                keep=run.keep_checkpoints,
-            ),
+            checkpoint_hook(run, folder / layout.CHECKPOINTS, commit),
         ]
         self.all = [hook for hook in hooks if hook is not None]
+
+
+def checkpoint_hook(run: RunSettings, folder: Path, commit: Callable[[], None] | None) -> Hook:
+    """`commit` sends the run to its URL, if it has one."""
+    hook = train.Checkpoint(folder, every=run.checkpoint_every or None, keep=run.keep_checkpoints)
+    send_with(hook, commit)
+    return hook
 
 
 def chosen_hooks(run: RunSettings, folder: Path) -> list[Hook]:

@@ -1,23 +1,27 @@
 """Opening a job's files, and completing its config from what they hold."""
 
 import contextlib
+import re
+import shlex
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from recloom._io.files import require_utf8
+from recloom._io.remote import absolute
 from recloom.artifact.manifest import RunManifest
 from recloom.data.cache import Cache, discard, is_whole, usual_folder
 from recloom.data.cells.numbers import WEIGHT
-from recloom.data.chunk import Skipped
-from recloom.data.files import expand
+from recloom.data.files import expand, total_bytes
+from recloom.data.impressions import IMPRESSION, LABELLED_PATTERN
 from recloom.data.pinning import Pin, holding, pin
 from recloom.data.source import Source, sources_of
 from recloom.errors import UserError
 from recloom.features.inference import CONFIGURED, Findings, infer
-from recloom.features.roles.catalog import Column, make_roles
+from recloom.features.roles.catalog import Column, columns_read, make_roles
 from recloom.features.roles.ignored import Ignored
+from recloom.features.team import Team
 from recloom.job.config.reading import warn_of_unused_options
 from recloom.job.config.sections import RunSettings
 from recloom.job.config.stages import RELEASED_FEATURES, Config, ModelSections, ResolvedConfig
@@ -33,6 +37,7 @@ class Inputs:
     valid: list[Source]
     pins: dict[str, list[Pin]]  # These are under "train" and "valid".
     cache: Cache | None
+    team: Team | None  # These are the ranks that can share the reading.
     # It waits for any other process that is encoding the rows, and says whether one did.
     await_rows: Callable[[], bool] = lambda: False
 
@@ -48,25 +53,32 @@ class Inputs:
         }
 
 
-def open_inputs(config: Config, resumed: RunManifest | None = None) -> Inputs:
+def open_inputs(
+    config: Config, resumed: RunManifest | None = None, team: Team | None = None
+) -> Inputs:
     """A run that is `resumed` reads as much of each file as it did before."""
     _check_names(config)
     pins = {part: _pinned(getattr(config.data, part), part, resumed) for part in ("train", "valid")}
-    return open_pinned(config, pins)
+    return open_pinned(config, pins, team)
 
 
-def open_pinned(config: Config, pins: dict[str, list[Pin]]) -> Inputs:
+def open_pinned(config: Config, pins: dict[str, list[Pin]], team: Team | None = None) -> Inputs:
     cache = _open_cache(config.run)
     with holding([*pins["train"], *pins["valid"]]):
         train, valid = _open_files(config, pins)
-    resolved, reasons = _resolve(config, _findings(config, train, pins["train"], cache))
+    resolved, reasons = _resolve(config, _findings(config, train, pins["train"], cache, team))
     warn_of_unused_options(resolved)
     roles = make_roles(resolved.columns, resolved.data, {})
     for role in roles.values():
         role.check(roles)
     for source in train + valid:
-        source.require(roles, "to use as an input")
-    return Inputs(resolved, reasons, train, valid, pins, cache)
+        source.require(columns_read(roles), "to use as an input")
+    return Inputs(resolved, reasons, train, valid, pins, cache, team)
+
+
+def training_bytes(config: Config) -> int:
+    with warnings.catch_warnings(action="ignore"):  # They come again when the files are opened.
+        return total_bytes(expand(config.data.train))
 
 
 def _pinned(given: Sequence[str], part: str, resumed: RunManifest | None) -> list[Pin]:
@@ -82,6 +94,9 @@ def _open_files(config: Config, pins: dict[str, list[Pin]]) -> tuple[list[Source
     expected = [*data.labels, *config.columns, *filter(None, special.values()), *owners]
     train = sources_of((each.file for each in pins["train"]), data, expected)
     valid = sources_of((each.file for each in pins["valid"]), data, [*expected, *train[0].columns])
+    for source in valid:
+        if source.omits_columns:
+            source.fill(name for name in train[0].columns if name not in data.labels)
     for source in train + valid:
         source.require(data.labels, "to use as a label")
         for key, name in special.items():
@@ -95,9 +110,13 @@ def _open_files(config: Config, pins: dict[str, list[Pin]]) -> tuple[list[Source
 def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str, str]]:
     values, columns, reasons = config.model_dump(), dict(found.columns), dict(found.reasons)
     for part in ("train", "valid"):
-        values["data"][part] = [str(Path(entry).absolute()) for entry in values["data"][part]]
+        values["data"][part] = [absolute(entry) for entry in values["data"][part]]
+    if config.data.impressions:
+        values["data"]["group"] = config.data.group or IMPRESSION
+        if IMPRESSION not in config.columns:
+            columns[IMPRESSION], reasons[IMPRESSION] = Column(role=Ignored.name), "names the line"
     if earlier := config.training.init_from:
-        values["training"]["init_from"] = str(Path(earlier).absolute())
+        values["training"]["init_from"] = absolute(earlier)
         for name in columns.keys() - config.columns.keys():
             columns[name] = Column(role=Ignored.name)
             reasons[name] = "the earlier model does not read it"
@@ -105,6 +124,7 @@ def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str,
         columns = {name: columns[name] for name in (*config.columns, *columns)}
     labels = {}
     for name in config.data.labels:
+        _refuse_impressions(name, found.label_values.get(name, {}))
         if name in config.labels:
             labels[name], reasons[name] = config.labels[name], CONFIGURED
         else:
@@ -119,6 +139,15 @@ def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str,
         given = config.data.model_fields_set
         values["data"] |= {k: x for k, x in RELEASED_FEATURES.items() if k not in given}
     return ResolvedConfig.model_validate(values | {"columns": columns, "labels": labels}), reasons
+
+
+def _refuse_impressions(label: str, values: Collection[str]) -> None:
+    if any(" " in x for x in values) and all(re.match(LABELLED_PATTERN, x) for x in values):
+        raise UserError(
+            f"The label {label!r} lists candidates with their labels, as in "
+            f"{max(values, key=len)[:40]!r}. To make "
+            f"a row of each, add --set {shlex.quote(f'data.impressions={label}')}."
+        )
 
 
 def _has_open_targets(config: Config) -> bool:
@@ -151,7 +180,7 @@ def _open_cache(run: RunSettings) -> Cache | None:
 
 
 def _findings(
-    config: Config, train: list[Source], pins: list[Pin], cache: Cache | None
+    config: Config, train: list[Source], pins: list[Pin], cache: Cache | None, team: Team | None
 ) -> Findings:
     if cache is not None:
         entry = cache.entry("findings", origin(config, train, pins))
@@ -164,7 +193,8 @@ def _findings(
             config.data,
             config.columns,
             _has_open_targets(config),
-            Skipped(config.data.skips_bad_rows),
+            config.data.skips_bad_rows,
+            team,
         )
     if cache is not None:
         discard(entry)

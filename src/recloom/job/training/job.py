@@ -7,10 +7,12 @@ from functools import cached_property
 from pathlib import Path
 
 from recloom.artifact.manifest import RunManifest
+from recloom.artifact.mirror import Mirror
 from recloom.artifact.run_folder import is_run
+from recloom.features.team import SHARED_BYTES, Team
 from recloom.job.config.stages import Config, StoredConfig
 from recloom.job.training import head_start, launch
-from recloom.job.training.inputs import Inputs, open_inputs
+from recloom.job.training.inputs import Inputs, open_inputs, training_bytes
 from recloom.job.training.listener import Listener
 
 
@@ -35,8 +37,10 @@ class TrainingJob:
         listener: Listener,
         trust_code: bool = False,
         config_file: Path | None = None,
+        mirror: Mirror | None = None,
     ) -> None:
-        self.config_file = config_file
+        self.config_file, self.commit = config_file, None if mirror is None else mirror.commit
+        self.team: Team | None = None  # These are the other ranks, while they help rank 0.
         self.config, self.folder, self.resume, self.listener = config, folder, resume, listener
         self.trust_code = trust_code
         self.place = launch.find_place(config.sharding.workers)
@@ -48,7 +52,9 @@ class TrainingJob:
         resumed = RunManifest.read(self.folder) if self.resume and is_run(self.folder) else None
         with self.listener.reading():
             ahead = self._head_start
-            inputs = open_inputs(self.config, resumed) if ahead is None else ahead.inputs()
+            inputs = (
+                open_inputs(self.config, resumed, self.team) if ahead is None else ahead.inputs()
+            )
         self.listener.on_inputs(inputs)
         return inputs
 
@@ -56,9 +62,9 @@ class TrainingJob:
     def started(self) -> Iterator[None]:
         """The processes that help this one, if any, run for the length of the block."""
         if self.place.meeting is None:
-            if head_start.is_worthwhile(self.config, self.folder):
+            if self.place.ranks == 1 and head_start.is_worthwhile(self.config, self.folder):
                 self._head_start = head_start.HeadStart(self.config)
-            else:
+            elif self.place.ranks == 1 or training_bytes(self.config) < SHARED_BYTES:
                 _ = self.inputs  # No rank is waiting yet, so a mistake can show at once.
         helper = nullcontext() if self._head_start is None else closing(self._head_start)
         with helper, launch.with_workers(self.place) as self.place:

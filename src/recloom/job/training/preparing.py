@@ -1,19 +1,26 @@
-"""From a job's files to encoded rows and a described run folder. Only rank 0 does this."""
+"""From a job's files to encoded rows and a described run folder. Rank 0 leads this."""
 
+import io
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from recloom._distributed.files import BLOCK_BYTES
+from recloom._distributed.group import ProcessGroup
 from recloom.artifact import run_folder
 from recloom.artifact.manifest import RunManifest
+from recloom.data.cache import index_of
 from recloom.errors import UserError
 from recloom.features.dataset import TRAIN, VALID, Prepared
 from recloom.features.encoder import Shape
 from recloom.features.kinds import in_words
 from recloom.features.roles.catalog import ROLES, make_roles
-from recloom.features.rows import Rows
+from recloom.features.rows import Rows, RowWriter
 from recloom.job.config.continuing import check_resumable, stored_config
 from recloom.job.config.stages import ResolvedConfig, StoredConfig
 from recloom.job.config.writing import config_text
@@ -40,19 +47,47 @@ class Ready:
     mean_weight: float
 
     @classmethod
-    def open(cls, message: dict[str, Any], data: Prepared | None) -> "Ready":
+    def open(
+        cls, message: dict[str, Any], data: Prepared | None, group: ProcessGroup, held: ExitStack
+    ) -> "Ready":
         """`message` is from `prepare`. So is rank 0's `data`, which outlives the cache's files."""
-        if data is not None:
-            train, valid = data.train, data.valid
-        elif ((cache := Path(message["cache"])) / TRAIN).is_dir():
-            train, valid = Rows.open(cache / TRAIN), Rows.open(cache / VALID)
-        else:
-            raise UserError(
-                f"This rank does not see {cache}. Put it on a shared file system or, if it has "
-                "just been deleted, try again."
-            )
+        parts = (
+            {TRAIN: None, VALID: None} if data is None else {TRAIN: data.train, VALID: data.valid}
+        )
+        train, valid = (
+            _on_every_rank(x, Path(message["cache"], name), group, held)
+            for name, x in parts.items()
+        )
         config, shape = StoredConfig.model_validate(message["config"]), Shape(*message["shape"])
         return cls(config, shape, train, valid, message["starts_warm"], message["mean_weight"])
+
+
+def _on_every_rank(rows: Rows | None, folder: Path, group: ProcessGroup, held: ExitStack) -> Rows:
+    """A rank that does not see rank 0's rows is sent a copy, which lasts as long as `held`."""
+    if group.size == 1 and rows is not None:
+        return rows
+    index = group.on_first(lambda: index_of(folder))
+    if rows is None and index and index_of(folder) == index:
+        with suppress(OSError):
+            rows = Rows.open(folder)
+    if not group.maximum(rows is None)[0]:
+        assert rows is not None
+        return rows
+    copy = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="recloom-")), "rows")
+    writer, pieces = RowWriter(copy), iter(() if group.rank or rows is None else _pieces(rows))
+    while piece := group.gather(next(pieces, b""))[0]:
+        if rows is None:
+            writer.append(Rows.from_arrays(dict(np.load(io.BytesIO(piece), allow_pickle=False))))
+    writer.finish()
+    return Rows.open(copy) if rows is None else rows
+
+
+def _pieces(rows: Rows) -> Iterator[bytes]:
+    row_bytes = sum(array.nbytes for array in rows.arrays().values()) // len(rows)
+    for window in rows.windows(max(1, BLOCK_BYTES // row_bytes)):
+        arrays = rows.take(np.arange(*window.indices(len(rows)))).arrays()
+        np.savez(packed := io.BytesIO(), allow_pickle=False, **arrays)
+        yield packed.getvalue()
 
 
 def prepare(

@@ -4,6 +4,9 @@ import contextlib
 import json
 import shutil
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from recloom import train
 from recloom._distributed.group import ProcessGroup
@@ -12,7 +15,8 @@ from recloom._torch import tensor_file
 from recloom.artifact import layout
 from recloom.artifact.manifest import reading
 from recloom.job.training.blending import GrowTrees
-from recloom.job.training.listener import Listener
+from recloom.job.training.hooks import checkpoint_hook
+from recloom.job.training.job import TrainingJob
 from recloom.job.training.preparing import Ready
 from recloom.job.training.stage import Stage
 from recloom.models.blend import Blend
@@ -20,7 +24,7 @@ from recloom.train.storage.weights import write_weights
 
 
 def refit(
-    ready: Ready, group: ProcessGroup, folder: Path, step: int, seconds: float, listener: Listener
+    ready: Ready, group: ProcessGroup, folder: Path, step: int, seconds: float, job: TrainingJob
 ) -> bool:
     """Say whether it has finished. If not, the validated model stays, and a resume goes on.
 
@@ -30,42 +34,45 @@ def refit(
     """
     if not group.on_first(lambda: _is_done(folder)):
         if not group.rank:
-            listener.note("Refitting on the training and the validation rows together.")
-        if not _train(ready, group, folder, step, seconds):
+            job.listener.note("Refitting on the training and the validation rows together.")
+        if not _train(ready, group, job, step, seconds):
             return False
         group.on_first(lambda: _mark_done(folder))
     group.on_first(lambda: shutil.rmtree(folder / layout.REFIT, ignore_errors=True))
     return True
 
 
-def _train(ready: Ready, group: ProcessGroup, folder: Path, step: int, seconds: float) -> bool:
-    settings, run_settings = ready.config.training, ready.config.run
+def _train(ready: Ready, group: ProcessGroup, job: TrainingJob, step: int, seconds: float) -> bool:
+    settings, folder = ready.config.training, job.folder
     stage = Stage(ready, group, refit=True, warm=bool(settings.init_from))
     model, steps = stage.model, round(step * (1 + len(ready.valid) / len(ready.train)))
     # A later resume may find a better step, whose refit must not go on from this one's.
     checkpoints = folder / layout.REFIT / f"after-{step}"
-    every, keep = run_settings.checkpoint_every or None, run_settings.keep_checkpoints
     hooks = [
         train.ProgressBar(),
         train.LogLines(),
         train.NonFiniteGuard(),
-        train.Checkpoint(checkpoints, every=every, keep=keep),
+        checkpoint_hook(ready.config.run, checkpoints, job.commit),
         *([train.TimeLimit(seconds)] if seconds else []),
     ]
     if settings.average_decay:
         hooks.append(average := train.WeightAverage(settings.average_decay))
     if isinstance(model, Blend):
         # These were chosen on held-out rows, and there are none now.
-        with reading(folder):
-            chosen = tensor_file.read(folder / layout.WEIGHTS)[0]
-            model.mix.copy_(chosen["mix"])
-            hooks.append(GrowTrees(model, ready, chosen["forest.rounds"].clone()))
-        del chosen
+        mix, rounds = group.on_first(lambda: _choices(folder))
+        model.mix.copy_(torch.tensor(mix))
+        hooks.append(GrowTrees(model, ready, torch.tensor(rounds, dtype=torch.int64)))
     if stage.fit(hooks, resume=True, steps=steps).step < steps:
         return False
     with average.applied() if settings.average_decay else contextlib.nullcontext():
         write_weights(model, folder / layout.WEIGHTS, group)
     return True
+
+
+def _choices(folder: Path) -> list[Any]:
+    with reading(folder):
+        chosen = tensor_file.read(folder / layout.WEIGHTS)[0]
+        return [chosen[key].tolist() for key in ("mix", "forest.rounds")]
 
 
 def _is_done(folder: Path) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from recloom._distributed.group import ProcessGroup
 from recloom.artifact import run_folder
 from recloom.artifact.manifest import is_bundle
+from recloom.artifact.mirror import local_copy
 from recloom.errors import UserError
 from recloom.features.dataset import Prepared
 from recloom.job import trust
@@ -30,6 +31,7 @@ from recloom.job.training.notes import warn_of_results
 from recloom.job.training.preparing import Ready, prepare
 from recloom.job.training.refitting import refit
 from recloom.job.training.stage import Stage
+from recloom.job.training.team import RankTeam
 from recloom.models.blend import Blend
 from recloom.models.catalog import MODELS
 from recloom.sharding import ShardedModel
@@ -61,8 +63,10 @@ def train(job: TrainingJob) -> Outcome:
             return message
 
         chosen = group.together(check_early)
-        message = group.on_first(lock_and_prepare)
-        ready = group.together(lambda: Ready.open(message, own_rows.pop() if own_rows else None))
+        team = RankTeam(group)
+        job.team = team if group.size > 1 else None
+        message = team.on_first(lock_and_prepare)
+        ready = Ready.open(message, own_rows.pop() if own_rows else None, group, held)
         config = ready.config
         group.together(lambda: _check(ready, group))
         began = time.monotonic()
@@ -71,7 +75,7 @@ def train(job: TrainingJob) -> Outcome:
         if config.data.refits and best.step and not out_of_time:
             limit = 60 * config.run.max_minutes
             left = limit and max(limit - (time.monotonic() - began), 1e-3)
-            refitted = refit(ready, group, folder, best.step, left, job.listener)
+            refitted = refit(ready, group, folder, best.step, left, job)
             out_of_time = not refitted
         group.on_first(lambda: str(write_report(folder)))
     if not group.rank:
@@ -85,7 +89,7 @@ def _choose(
     """Train with validation. Give the best, the epochs run, and whether time ran out."""
     config, folder = ready.config, job.folder
     monitor = monitored(config, config.training.monitor)
-    own = JobHooks(config.training, config.run, config.tasks, folder, chosen, monitor)
+    own = JobHooks(config.training, config.run, config.tasks, folder, chosen, monitor, job.commit)
     rewrite = _OnStart(
         lambda: run_folder.write_config(folder, config_text(config, job.inputs.reasons))
     )
@@ -115,7 +119,7 @@ def _import_code(job: TrainingJob, announced: bool) -> list[Hook]:
     """Import the user's model and make the hooks, which a stored run may be the one to name."""
     config = job.config
     resumes, earlier = job.resume and run_folder.is_run(job.folder), config.training.init_from
-    stored = [job.folder] * resumes + [Path(earlier)] * bool(earlier)
+    stored = [job.folder] * resumes + ([local_copy(earlier)] if earlier else [])
     borrowed = [file.parent for file in [job.config_file] if file and _is_stored(file.parent)]
     stored += borrowed
     paths = [] if config.model.name in MODELS else [config.model.name]

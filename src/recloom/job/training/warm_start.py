@@ -1,10 +1,9 @@
 """Starting from an earlier run's weights and vocabularies."""
 
-from pathlib import Path
-
 from torch import nn
 
 from recloom.artifact.manifest import damaged_error, reading
+from recloom.artifact.mirror import local_copy
 from recloom.artifact.stored import StoredModel
 from recloom.embedding.internals import table_modules
 from recloom.embedding.store.region import Region
@@ -17,7 +16,7 @@ from recloom.models.layers import Fitted
 
 class EarlierRun:
     def __init__(self, config: JobSections) -> None:
-        self._folder = Path(config.training.init_from)
+        self._folder = local_copy(config.training.init_from)
         self._config, self._stored = stored_config(self._folder), StoredModel(self._folder)
         check_fits(self._folder, self._config, config)
         self._weights = read_weights(self._stored)

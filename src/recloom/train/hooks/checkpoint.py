@@ -1,6 +1,7 @@
 """Asking for checkpoints."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from recloom.errors import whole_number
@@ -60,6 +61,11 @@ class Checkpoint(Hook):
 
 def policy_of(hook: Checkpoint) -> Policy:
     return hook._policy
+
+
+def send_with(hook: Checkpoint, send: Callable[[], None] | None) -> None:
+    """Have rank 0 call `send` after each save. The ranks then need no common folder."""
+    hook._policy = hook._policy._replace(send=send)
 
 
 def connect(hook: Checkpoint, checkpointer: Checkpointer | None) -> None:

@@ -4,12 +4,13 @@ import json
 import re
 import secrets
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from recloom._distributed.files import hand_to_first
 from recloom._distributed.group import ProcessGroup
 from recloom._io.files import claim, remove_partials
 from recloom._torch import tensor_file
@@ -34,8 +35,11 @@ def checkpoints_in(folder: Path) -> list[Path]:
 class CheckpointFolder:
     """It is locked from construction until `close`, or until the first rank's process dies."""
 
-    def __init__(self, path: Path, keep: int, group: ProcessGroup) -> None:
-        self._path, self._keep, self._group = path, keep, group
+    def __init__(
+        self, path: Path, keep: int, group: ProcessGroup, send: Callable[[], None] | None = None
+    ) -> None:
+        """With `send`, only rank 0's folder counts, and it is sent on after each save."""
+        self._path, self._keep, self._group, self._send = path, keep, group, send
         self._lock: BaseFileLock | None = None
         group.on_first(self._claim)
 
@@ -58,9 +62,13 @@ class CheckpointFolder:
         mark = self._group.on_first(lambda: secrets.token_hex(4))
         names = [f"part-{step:08}-{mark}-{rank}.safetensors" for rank in range(self._group.size)]
         self._group.together(lambda: self._write_part(names[self._group.rank], own))
+        for rank in range(1, self._group.size) if self._send else ():
+            hand_to_first(self._group, rank, self._path / names[rank])
         self._group.on_first(lambda: self._commit(step, {**common, "parts": names}, names))
 
     def _write_part(self, name: str, state: Mapping[str, Any]) -> None:
+        if self._send is not None:
+            self._path.mkdir(parents=True, exist_ok=True)
         if not self._path.is_dir():
             raise _not_shared(self._path)
         _write(self._path / name, state)
@@ -77,6 +85,8 @@ class CheckpointFolder:
             match = _PART.fullmatch(path.name)
             if match and match[1] not in others and path.name not in parts:
                 path.unlink()
+        if self._send is not None:
+            self._send()
 
     def newest(self) -> dict[str, Any] | None:
         """Return the newest whole checkpoint.

@@ -1,0 +1,90 @@
+"""Tables of a data lake. Their folders also hold removed files, so only a log says what counts."""
+
+from collections.abc import Collection
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import pyarrow as pa
+
+from recloom._io.remote import Location, Url
+from recloom.errors import UserError, required
+
+_DELTA = "Delta"
+_LOGS = {"_delta_log": _DELTA, ".hoodie": "Hudi"}
+_UNREADABLE = {
+    "delta.columnMapping.mode": "column mapping",
+    "delta.enableDeletionVectors": "deletion vectors",
+}
+
+
+def kind_of(root: Location, found: Collection[tuple[str, ...]], with_pattern: bool) -> str:
+    """Name the kind of table that the root is, if it is one. Refuse a path into or around one."""
+    tables = {parts[:n]: _LOGS[x] for parts in found for n, x in enumerate(parts) if x in _LOGS}
+    tables |= {x[:-2]: "Iceberg" for x in found if x[-1].endswith(".metadata.json")}
+    if isinstance(root, Path):
+        for folder in (absolute := root.absolute(), *absolute.parents):
+            for kind in (kind for name, kind in _LOGS.items() if (folder / name).is_dir()):
+                if folder != absolute:
+                    raise _not_whole(str(folder), kind)
+                tables[()] = kind
+    for parts, kind in tables.items():
+        if parts or with_pattern:
+            raise _not_whole("/".join([str(root), *parts]), kind)
+    return tables.get((), "")
+
+
+def _not_whole(table: str, kind: str) -> UserError:
+    return UserError(
+        f"{table} is a table in the {kind} format, whose folder also holds removed rows. Give that "
+        "folder itself, and no pattern."
+    )
+
+
+def parts_of(root: Location, kind: str) -> list[tuple[Location, dict[str, str]]]:
+    """Give the files of the table's newest version, each with the values of its partition."""
+    if kind != _DELTA:
+        raise UserError(
+            f"{root} is a table in the {kind} format, which Recloom does not read. Export a "
+            "snapshot of it as Parquet."
+        )
+    deltalake = required("deltalake", "delta", f"The Delta table {root}")
+    try:
+        table = deltalake.DeltaTable(*_arguments(root))
+        files = pa.table(table.get_add_actions(flatten=True)).to_pylist()
+        metadata = table.metadata()
+    except deltalake.exceptions.DeltaError as error:
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(f"The Delta log of {root} cannot be read ({cause}). Repair it.") from None
+    features = table.protocol().reader_features or ()
+    used = [
+        x
+        for key, x in _UNREADABLE.items()
+        if metadata.configuration.get(key, "none") not in ("none", "false")
+    ]
+    if used or ("deletionVectors" in features and len(pa.table(table.deletion_vectors()))):
+        raise UserError(
+            f"The Delta table {root} uses {(*used, 'deletion vectors')[0]}, which Recloom does not "
+            "read. Export a snapshot of it as Parquet."
+        )
+    parts = []
+    for file in files:
+        values = {key: file[f"partition.{key}"] for key in metadata.partition_columns}
+        if ".." in (name := unquote(file["path"])).split("/") or "://" in name or name[0] == "/":
+            raise UserError(f"The Delta table {root} is a shallow clone. Give a deep one.")
+        parts.append((root / name, {k: "" if x is None else str(x) for k, x in values.items()}))
+    return parts
+
+
+def _arguments(root: Location) -> tuple[str, None, dict[str, str]]:
+    """Its library has its own client, which takes the parts of a URL as options."""
+    if not isinstance(root, Url):
+        return str(root), None, {}
+    url = urlsplit(root.with_secrets)
+    query, options = dict(parse_qsl(url.query)), {"allow_http": "true"}
+    if endpoint := query.get("endpoint_override"):
+        scheme = "" if "://" in endpoint else f"{query.get('scheme', 'https')}://"
+        options["endpoint"] = scheme + endpoint
+    given = {"region": query.get("region")}
+    if url.password:
+        given |= {"access_key_id": url.username, "secret_access_key": url.password}
+    return str(root), None, options | {key: unquote(x) for key, x in given.items() if x}

@@ -1,0 +1,118 @@
+"""Ranks that each read a share must end with what one rank would."""
+
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from recloom.features import shared_encoding, team
+from recloom.job.config.reading import read_config
+from recloom.job.training.encoding import encode
+from recloom.job.training.inputs import open_inputs
+
+
+class InTurn:
+    """A team in one process. As between hosts, all that passes between ranks is copied."""
+
+    def __init__(self, size):
+        self.size, self.calls, self._memories = size, 0, [{} for _ in range(size)]
+
+    def each(self, calls):
+        self.calls += 1
+        sent = [pickle.dumps(call) for call in calls[1:]]
+        others = [
+            pickle.dumps(pickle.loads(x)(own))
+            for x, own in zip(sent, self._memories[1:], strict=True)
+        ]
+        return [calls[0](self._memories[0]), *map(pickle.loads, others)]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    rng, rows, folder = np.random.default_rng(0), 30_000, tmp_path_factory.mktemp("shares")
+    frame = pd.DataFrame(
+        {
+            "y": rng.choice(["buy", "view", "none", ""], rows),
+            "user": rng.zipf(1.3, rows) % 10**6,
+            "code": rng.integers(900, size=rows),
+            "price": rng.lognormal(size=rows),
+            "tags": [f"t{a}:0.5|t{b}:2" for a, b in rng.integers(50, size=(rows, 2))],
+            "time": 1_700_000_000 + rng.permutation(rows),
+        }
+    )
+    frame[:20_000].to_csv(folder / "a.csv", index=False)
+    frame[20_000:26_000].to_parquet(folder / "b.parquet", row_group_size=1000)
+    frame[26_000:].to_json(folder / "c.json", orient="records", lines=True)
+    return folder
+
+
+CASES = {
+    "plain": {},
+    "by time": {"data.split_by": "time"},
+    "hashed": {"data.max_vocabulary": 2000},
+    "with validation files": {"data.train": ["a.csv"], "data.valid": ["b.parquet", "c.json"]},
+    "skipping": {"data.bad_rows": "skip"},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_any_number_of_ranks_encode_alike(case, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(team, "SHARED_BYTES", 0)
+    flags = {
+        "data.train": ["."],
+        "data.labels": ["y"],
+        "labels.y.positive": "buy",
+        "run.cache_gb": 0.0,
+    }
+    config, results = read_config(flags=flags | CASES[case]), []
+    for size in (1, 2, 5):
+        if size == 5:  # These ranks do not see each other's disks.
+            monkeypatch.setattr(shared_encoding, "_SENT_BYTES", 50_000)
+            monkeypatch.setattr(
+                shared_encoding.Path,
+                "is_dir",
+                lambda x, f=shared_encoding.Path.is_dir: "recloom-" not in x.parent.name and f(x),
+            )
+        ranks = InTurn(size) if size > 1 else None
+        inputs = open_inputs(config, None, ranks)
+        data, rows, _ = encode(replace(inputs, cache=None), tmp_path / str(size), None, False)
+        assert ranks is None or ranks.calls > 5
+        stored = (x for x in sorted(rows.rglob("*")) if x.is_file() and x.name != "encoder.json")
+        description = data.encoder._description()
+        scales = np.round(description.pop("scales"), 12).tolist()
+        results.append(
+            (
+                inputs.config,
+                description,
+                scales,
+                {x.relative_to(rows): x.read_bytes() for x in stored},
+            )
+        )
+    assert results[0] == results[1] == results[2]
+
+
+def test_workers_read_their_shares_and_name_a_bad_line(folder, tmp_path):
+    def train(file, name, workers):
+        options = (
+            "--label=y",
+            "--set=labels.y.positive=buy",
+            "--model=lr",
+            "--epochs=1",
+            "--set=run.cache_gb=0",
+        )
+        command = sys.executable, "-m", "recloom", "train", file, *options, f"--workers={workers}"
+        return subprocess.run(
+            [*command, "--out", tmp_path / name], capture_output=True, text=True, timeout=200
+        )
+
+    for workers in (1, 2):
+        assert (done := train(folder, str(workers), workers)).returncode == 0, done.stderr
+    for name in ("vocabularies.parquet", "rare_ids.parquet"):
+        assert (tmp_path / "1" / name).read_bytes() == (tmp_path / "2" / name).read_bytes()
+    (tmp_path / "bad.csv").write_text((folder / "a.csv").read_text() + "buy,1\n")
+    assert "bad.csv, line 20002" in train(tmp_path / "bad.csv", "bad", 2).stderr
