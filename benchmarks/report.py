@@ -9,3 +9,9 @@ def print_header(*cells):
     print()
     print_row(*cells)
     print_row(*["---"] * len(cells))
+
+
+def table(titles, rows):
+    print_header(*titles)
+    for row in rows:
+        print_row(*row)

@@ -145,7 +145,10 @@ def grown_surface():
 
 
 FILES = {
-    **{name: partial(page_with_lists, name) for name in ("docs/data.md", "docs/models.md")},
+    **{
+        name: partial(page_with_lists, name)
+        for name in ("docs/data.md", "docs/labels.md", "docs/models.md")
+    },
     "docs/settings.md": settings_page,
     "docs/speed.svg": chart,
     "tests/compatibility/surface.txt": grown_surface,

@@ -35,6 +35,11 @@ def beside_clicks(log, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pyarrow.csv.write_csv(log[:600], "clicks.csv")
     pyarrow.csv.write_csv(log[600:700], "new_clicks.csv")
+    Path("users.csv").write_text("user_id,land\n" + "".join(f"{n},l{n % 3}\n" for n in range(40)))
+    events = (
+        f"u{n % 23},i{(n // 23 + n % 23) % 31},{1e9 + n:.0f},{n % 3 % 2}\n" for n in range(600)
+    )
+    Path("events.csv").write_text("user_id,item_id,time,liked\n" + "".join(events))
 
 
 @pages_with("python")

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.util
 import math
 from collections.abc import Callable, Iterable
 from numbers import Integral
@@ -78,3 +79,9 @@ def positive_number(name: str, value: Any) -> float:
     if not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
     return float(value)
+
+
+def require_extra(what: str, extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        names = " ".join(name.replace("_", "-") for name in missing)
+        raise UserError(f"{what} needs the {extra!r} extra. Run: pip install {names}")

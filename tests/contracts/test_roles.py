@@ -9,7 +9,8 @@ import pytest
 
 from recloom.data.chunk import Chunk
 from recloom.features.encoder import Encoder
-from recloom.features.inference import guess_role
+from recloom.features.inference import as_column, guess_role
+from recloom.features.kinds import Guess
 from recloom.features.labels import TargetReader
 from recloom.features.learning import Learner
 from recloom.features.roles.base import Role
@@ -31,9 +32,15 @@ def chunk(cells):
     return Chunk(pa.record_batch({"x": cells, "y": np.arange(len(cells)) % 2}), str)
 
 
+def column(name):
+    """The role, with the options that a job would infer."""
+    cells = cells_of(name)
+    return as_column(ROLES[name].complete(Guess(name, ""), ColumnSample("x", cells, len(cells))))
+
+
 def learnt(name, cells, earlier=None):
     reader = TargetReader([Label().task("y")])
-    learner = Learner({"x": Column(role=name)}, reader, EncodingSettings(), earlier)
+    learner = Learner({"x": column(name)}, reader, EncodingSettings(), earlier)
     learner.add(*reader.read(chunk(cells)), np.ones(len(cells), bool))
     return learner.finish()
 
@@ -81,7 +88,7 @@ def test_a_row_is_encoded_alike_alone_and_among_others(name):
 def test_it_encodes_alike_once_it_has_been_saved_and_loaded(name, tmp_path):
     encoder, cells = learnt(name, cells_of(name)), chunk(cells_of(name))
     encoder.save(tmp_path)
-    loaded = Encoder.load(tmp_path, {"x": Column(role=name)}, EncodingSettings())
+    loaded = Encoder.load(tmp_path, {"x": column(name)}, EncodingSettings())
     np.testing.assert_equal(loaded.encode(cells).arrays(), encoder.encode(cells).arrays())
     assert json.dumps(loaded.shape) == json.dumps(encoder.shape)
 
@@ -96,6 +103,8 @@ def test_it_keeps_an_earlier_models_encoding(name):
 @every_input
 def test_a_job_learns_from_it_and_ships(name, recloom, tmp_path):
     cells = cells_of(name)
-    table = pa.table({"x": cells, "y": [x == ROLES[name].examples[0] for x in cells.to_pylist()]})
+    table = pa.table(
+        {"x": cells, "y": [x in ROLES[name].examples[:16:4] for x in cells.to_pylist()]}
+    )
     pyarrow.csv.write_csv(table, tmp_path / "rows.csv")
     assert ship(recloom, tmp_path, "--label=y", f"--set=columns.x={name}")["y/auc"] > 0.99

@@ -11,23 +11,27 @@ from recloom.errors import UserError
 from recloom.features.labels import TargetReader
 from recloom.features.learning import Learner
 from recloom.features.settings import EncodingSettings
-from recloom.metrics import MetricSet, Task
+from recloom.job.metrics import JobMetrics
 from recloom.tasks import base
 from recloom.tasks.catalog import TASKS, Label, guess_label
-from recloom.tasks.objective import Objective
+from recloom.tasks.objective import Objective, RowsLoss
 from tests.contracts.jobs import ship
 
 every_task = pytest.mark.parametrize("name", TASKS)
 
 
+def task_of(name):
+    return Label(kind=name).completed("y", dict.fromkeys(TASKS[name].examples, 10)).task("y")
+
+
 def fitted(name, cells):
-    """The task, the labels as `[rows, 1]`, and their scale."""
-    task = Label(kind=name).task("y")
+    """The task, the labels as `[rows, outputs]`, and their scales."""
+    task = task_of(name)
     reader = TargetReader([task])
     learner = Learner({}, reader, EncodingSettings(), None)
     chunk, targets = reader.read(Chunk(pa.record_batch({"y": cells}), str))
     learner.add(chunk, targets, np.ones(len(chunk), bool))
-    return task, torch.from_numpy(targets.labels), learner.finish().scales[0]
+    return task, torch.from_numpy(targets.labels), learner.finish().scales
 
 
 def uneven(name):
@@ -42,27 +46,30 @@ def test_it_is_inferred_from_its_examples_if_it_claims_to_be(name):
 
 @every_task
 def test_an_empty_cell_is_missing_and_a_word_is_refused(name):
-    task = Label(kind=name).task("y")
+    task = task_of(name)
     labels = task.read(Chunk(pa.record_batch({"y": [*task.examples, "", None]}), str))
-    assert np.isnan(labels).tolist() == [False] * len(task.examples) + [True, True]
+    assert np.isnan(labels).reshape(len(labels), -1).all(1).tolist() == [False] * len(
+        task.examples
+    ) + [True, True]
     with pytest.raises(UserError, match="column 'y': 'perhaps'"):
         task.read(Chunk(pa.record_batch({"y": [*task.examples, "perhaps"]}), str))
 
 
 @every_task
 def test_an_output_of_zero_is_the_best_constant(name):
-    task, labels, scale = fitted(name, uneven(name))
-    objective, constant = Objective([task], [scale]), torch.zeros(1, 1, requires_grad=True)
-    losses = [objective.loss(constant.expand_as(labels) + x, labels, None) for x in (0, -0.1, 0.1)]
-    assert losses[0] < min(losses[1:])
-    assert torch.autograd.grad(losses[0], constant)[0].item() == pytest.approx(0, abs=1e-6)
+    task, labels, scales = fitted(name, uneven(name))
+    objective, constant = Objective([task], scales), torch.zeros(1, task.outputs).requires_grad_()
+    shifts = [x * torch.eye(task.outputs)[0] for x in (0, -0.1, 0.1)]
+    losses = [objective.loss(constant.expand_as(labels) + x, labels, None) for x in shifts]
+    assert losses[0] < min(losses[1:]) + 1e-6 * task.is_listwise
+    assert torch.autograd.grad(losses[0], constant)[0].abs().max() < 1e-6
 
 
 @every_task
 def test_a_weight_counts_as_repeats_and_a_missing_label_not_at_all(name):
-    task, labels, scale = fitted(name, uneven(name))
-    objective, outputs = Objective([task], [scale]), torch.randn(len(labels), 1)
-    repeats = torch.arange(len(labels)) % 3
+    task, labels, scales = fitted(name, uneven(name))
+    objective, outputs = Objective([task], scales), torch.randn_like(labels)
+    repeats = torch.arange(len(labels)) % (2 if task.is_listwise else 3)
     repeated = [x.repeat_interleave(repeats, 0) for x in (outputs, labels)]
     expected = objective.loss(*repeated, None) * repeats.sum() / len(labels)
     torch.testing.assert_close(objective.loss(outputs, labels, repeats.float()), expected)
@@ -76,10 +83,12 @@ def test_a_weight_counts_as_repeats_and_a_missing_label_not_at_all(name):
 @pytest.mark.parametrize("other", TASKS)
 def test_beside_another_task_it_is_as_it_is_alone(name, other):
     tasks, labels, scales = zip(*(fitted(x, uneven(x)) for x in (name, other, name)), strict=True)
-    labels, outputs = torch.cat([x[:4] for x in labels], 1), torch.randn(4, 3)
-    alone = [Objective([task], [scale]) for task, scale in zip(tasks, scales, strict=True)]
-    columns = list(zip(alone, outputs.split(1, 1), labels.split(1, 1), strict=True))
-    together = Objective(tasks, scales)
+    labels = [x[:4] for x in labels]
+    outputs = [torch.randn_like(x) for x in labels]
+    alone = [Objective([task], own) for task, own in zip(tasks, scales, strict=True)]
+    columns = list(zip(alone, outputs, labels, strict=True))
+    together = Objective(tasks, [scale for own in scales for scale in own])
+    outputs, labels = torch.cat(outputs, 1), torch.cat(labels, 1)
     losses = torch.stack([objective.loss(x, y, None) for objective, x, y in columns])
     torch.testing.assert_close(together.loss(outputs, labels, None), losses.mean())
     scores = torch.cat([objective.scores(x) for objective, x, _ in columns], 1)
@@ -87,12 +96,34 @@ def test_beside_another_task_it_is_as_it_is_alone(name, other):
 
 
 @every_task
+def test_its_curvatures_are_the_diagonal_of_its_hessian(name):
+    task, labels, scales = fitted(name, uneven(name))
+    tasks, scales = [task] * 2, scales * 2
+    labels, groups = labels.repeat(1, 2), torch.arange(len(labels)) % 2
+    objective, outputs, weights = (
+        Objective(tasks, scales),
+        torch.randn_like(labels),
+        torch.rand(len(labels)),
+    )
+
+    def total(x):
+        return objective.loss(x, labels, weights, groups) * 2 * len(labels)
+
+    hessian = torch.autograd.functional.hessian(total, outputs).view(outputs.numel(), -1)
+    found = RowsLoss(objective, labels, weights, groups).derivatives(outputs.numpy())
+    np.testing.assert_allclose(found[..., 1].ravel(), hessian.diag(), atol=1e-5)
+    gradients = torch.autograd.functional.jacobian(total, outputs)
+    np.testing.assert_allclose(found[..., 0], gradients, atol=1e-5)
+
+
+@every_task
 def test_its_metrics_take_its_scores(name):
-    task, labels, scale = fitted(name, uneven(name))
-    scores = Objective([task], [scale]).scores(torch.randn(len(labels), 1))
-    metrics = MetricSet([Task("y")], [*task.metrics, *task.grouped_metrics])
-    for p, y in ((scores[:, 0], labels[:, 0]), (torch.tensor([task.typical]),) * 2):
-        metrics.update({"y": p}, {"y": y}, groups=torch.zeros(len(p), dtype=torch.int64))
+    task, labels, scales = fitted(name, uneven(name))
+    objective = Objective([task], scales)
+    metrics = JobMetrics({task: [*task.metrics, *task.grouped_metrics]})
+    for p in (objective.scores(torch.randn_like(labels)), torch.full_like(labels, task.typical)):
+        groups = torch.zeros(len(p), dtype=torch.int64)
+        metrics.update(objective.by_label(p), objective.by_label(labels), groups=groups)
     assert np.isfinite(list(metrics.compute().values())).all()
     assert task.headline in task.metrics
     assert set(task.spelling) <= task.Options.model_fields.keys() <= Label.model_fields.keys()
@@ -102,10 +133,14 @@ def test_its_metrics_take_its_scores(name):
 def test_a_job_learns_it_and_ships(name, recloom, tmp_path):
     task = TASKS[name]
     labels = task.examples * 150
-    table = pa.table({"x": [f"of {y}" for y in labels], "y": labels})
+    table = pa.table(
+        {"x": [f"of {y}" for y in labels], "y": labels, "q": np.arange(len(labels)) // 8}
+    )
     pyarrow.csv.write_csv(table, tmp_path / "rows.csv")
-    options = "--label=y", f"--set=labels.y={name}", "--set=columns.x=id"
-    metrics = ship(recloom, tmp_path, *options, onnx=True)
-    assert metrics.keys() == {"rows", *(f"y/{metric}" for metric in task.metrics)}
+    options = "--label=y", f"--set=labels.y={name}", "--set=columns.x=id", "--set=columns.q=ignored"
+    metrics = ship(
+        recloom, tmp_path, *options, *["--set=data.group=q"] * task.is_listwise, onnx=True
+    )
+    assert metrics.keys() >= {"rows", *(f"y/{metric}" for metric in task.metrics)}
     assert metrics[f"y/{task.headline}"] > 0.9
     assert task.metrics[task.headline] in (tmp_path / "run/report.html").read_text("utf-8")

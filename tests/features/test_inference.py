@@ -88,7 +88,7 @@ def role(tmp_path, name, values):
         ("version", ["1.2.10", "1.2.11", "1.2.10"], "id"),
         ("x", ["1,204.50", "17.25"], {"role": "number", "decimal": "."}),
         ("x", [[{"a": 1}], [{"a": 2}]], "ignored"),
-        ("x", [[0.5, 0.25], [1.5, 2.0]], "ignored"),
+        ("x", [[0.5, 0.25], [1.5]], "ignored"),
     ],
 )
 def test_roles(tmp_path, name, values, expected):

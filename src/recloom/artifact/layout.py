@@ -1,5 +1,7 @@
 """The names in a run folder and in a bundle. docs/commands.md says what each holds."""
 
+import hashlib
+
 RUN_MANIFEST, BUNDLE_MANIFEST = "run.json", "bundle.json"
 CONFIG, WEIGHTS = "config.toml", "model.safetensors"
 
@@ -9,5 +11,11 @@ HISTORY, PREDICTIONS, TENSORBOARD = "history.jsonl", "predictions.parquet", "ten
 REFIT = "refit"  # It holds the checkpoints of a refit until that has finished.
 BEST, REPORT, TRACES, WORKLOAD = "best.json", "report.html", "traces", "workload.json"
 
-# This is only in a bundle.
+# These are only in a bundle.
 ONNX = "model.onnx"
+
+
+def text_encoder(revision: str) -> tuple[str, str]:
+    """Give the files of a pretrained encoder's graph and of its tokenizer."""
+    stem = f"text-{hashlib.sha256(revision.encode()).hexdigest()[:12]}"
+    return f"{stem}.onnx", f"{stem}.json"

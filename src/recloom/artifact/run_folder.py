@@ -1,7 +1,7 @@
 """The folder that holds a trained model, and all that is needed to use it or to go on with it."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -11,7 +11,9 @@ from recloom._io.files import LOCK, atomic, claim, remove_partials, require_utf8
 from recloom.artifact import layout
 from recloom.artifact.manifest import RunManifest, reading
 from recloom.errors import UserError
+from recloom.features.added import is_added_file
 from recloom.features.encoder import Encoder
+from recloom.features.gathering import Whole
 from recloom.features.rows import Rows
 
 _VOUCHED_FOR = (layout.SAMPLE, *Encoder.FILES, Encoder.RARE_IDS)
@@ -80,7 +82,8 @@ def writing_to(folder: Path, resume: bool) -> Iterator[None]:
             _remove(folder / layout.CACHE)
             saved = any((folder / name).exists() for name in _WORTH_KEEPING)
             if not (was_a_run or saved or has_checkpoint(folder)):
-                for name in (*_BEFORE_TRAINING, *_OUTPUTS, LOCK):
+                added = [path.name for path in folder.glob("*") if is_added_file(path.name)]
+                for name in (*_BEFORE_TRAINING, *_OUTPUTS, *added, LOCK):
                     _remove(folder / name)
                 if not existed:
                     with suppress(OSError):  # A user's hook has put something there.
@@ -99,20 +102,24 @@ def write_config(folder: Path, text: str) -> None:
 
 
 def describe_run(
-    folder: Path, manifest: RunManifest, config: str, encoder: Encoder, valid: Rows
+    folder: Path,
+    manifest: RunManifest,
+    config: str,
+    encoder: Encoder,
+    valid: Whole,
+    added: Sequence[str],
 ) -> None:
-    """Write all but the weights. The manifest goes last, and vouches for the rest."""
+    """Write all but the weights. The manifest goes last, and vouches for the `added` files too."""
     write_config(folder, config)
     encoder.save(folder)
     encoder.save_rare_ids(folder)
     _write_sample(folder, valid)
-    manifest.write(folder, _VOUCHED_FOR)
+    manifest.write(folder, [*_VOUCHED_FOR, *added])
 
 
-def _write_sample(folder: Path, valid: Rows) -> None:
+def _write_sample(folder: Path, valid: Whole) -> None:
     """Keep some encoded validation rows, so that `export` can check itself without the files."""
-    row_bytes = sum(array.nbytes for array in valid.arrays().values()) // len(valid)
-    count = min(len(valid), _SAMPLE_ROWS, max(_SAMPLE_BYTES // row_bytes, 10))
+    count = min(len(valid), _SAMPLE_ROWS, max(_SAMPLE_BYTES // valid.row_bytes, 10))
     sample = valid.sample(count)
     with atomic(folder / layout.SAMPLE) as scratch, scratch.open("wb") as file:
         np.savez(file, allow_pickle=False, **sample.arrays())

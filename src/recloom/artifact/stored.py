@@ -1,16 +1,24 @@
 """Opening the trained model in a run folder or a bundle."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from recloom._io.remote import Location, Url
 from recloom.artifact import layout
 from recloom.artifact.manifest import BundleManifest, RunManifest, is_bundle, reading
 from recloom.artifact.run_folder import is_run
+from recloom.data.files import File
 from recloom.errors import UserError
+from recloom.features.added import HISTORIES, Added, Encoders, is_added_file, table_file
 from recloom.features.encoder import Encoder
+from recloom.features.histories import Histories
+from recloom.features.preprocessor import Preprocessor
 from recloom.features.roles.catalog import Column
-from recloom.features.settings import EncodingSettings
+from recloom.features.settings import EncodingSettings, Join
+from recloom.features.side_tables import SideTable, open_table, parse_join
+from recloom.features.text_vectors import encoded_columns, vector_column
 
 
 class StoredModel:
@@ -48,10 +56,79 @@ class StoredModel:
                 encoder.load_rare_ids(self.folder)
         return encoder
 
+    def preprocessor(
+        self,
+        columns: Mapping[str, Column],
+        settings: Any,
+        encoders: Encoders,
+        newer: Sequence[str] = (),
+    ) -> Preprocessor:
+        """`settings` are the config's `[data]`. `newer` are side tables, as `--join` takes them."""
+        encoder, given = (
+            self.encoder(columns, settings),
+            [Join.model_validate(parse_join(x)) for x in newer],
+        )
+        self.manifest.verify(self.folder, [x for x in self.manifest.files if is_added_file(x)])
+        tables, needs = [], []
+        for number, join in enumerate(settings.joins):
+            with reading(self.folder):
+                own = join.for_file(table_file(number))
+                sources = open_table(own, [File(self.folder / table_file(number))], ())
+                table = SideTable(own, sources, settings.id_spelling)
+            vectors = set(map(vector_column, encoded_columns(columns)))
+            wanted = [name for name in table.columns if name not in vectors]
+            needs.append(
+                [join.table_key or join.key, *(x.removeprefix(join.prefix) for x in wanted)]
+            )
+            if fresh := _replaced(join, given, wanted):
+                table = SideTable(
+                    fresh, open_table(fresh, None, wanted), settings.id_spelling, wanted
+                )
+                table.check(encoder.roles)
+            tables.append(table)
+        if given:
+            [first, *_] = open_table(given[0], None, ())
+            raise UserError(
+                f"{first.path} cannot replace a side table: it has the columns {first.columns}, "
+                f"and needs {' or '.join(map(str, needs))}. If its key has another name, write "
+                "FILE:KEY=COLUMN."
+                if needs
+                else f"{self.folder} has no side table. Drop --join, or train with it."
+            )
+        added = Added(tables)
+        if settings.history_column in encoder.roles and settings.has_histories:
+            with reading(self.folder):
+                added.histories = Histories.load(
+                    self.folder / HISTORIES, settings, settings, columns
+                )
+            added.histories.is_scoring = True
+        added.add_vectors(columns, encoders)
+        return Preprocessor(encoder, added)
+
+
+def _replaced(join: Join, newer: list[Join], wanted: Collection[str]) -> Join | None:
+    """Take from `newer` the table that has this join's key and all its wanted columns."""
+    names = [name.removeprefix(join.prefix) for name in wanted]
+    for candidate in newer:
+        key = candidate.table_key or join.table_key
+        own = join.model_copy(update={"file": candidate.file, "table_key": key})
+        # The file is probably written as the first was, but need not be.
+        for settings in (own.for_file(own.file), own):
+            with contextlib.suppress(UserError):
+                [first, *_] = open_table(settings, None, wanted)
+                if candidate.key in ("", join.key) and {key or join.key, *names} <= {
+                    *first.columns
+                }:
+                    newer.remove(candidate)
+                    return settings
+    return None
+
 
 def is_part_of_a_model(path: Location) -> bool:
     """Say whether a run or a bundle keeps one of its own tables at this path."""
-    own = path.name in (*Encoder.FILES, Encoder.RARE_IDS, layout.PREDICTIONS)
+    own = path.name in (*Encoder.FILES, Encoder.RARE_IDS, layout.PREDICTIONS) or is_added_file(
+        path.name
+    )
     if isinstance(path, Url):
         folder = path.at(path.path.rpartition("/")[0])
         return own and any(

@@ -36,3 +36,36 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 TrustCode = Annotated[
     bool, Option("--trust-code", help="Allow a model's module that lies inside the run or bundle.")
 ]
+Joins = Annotated[
+    list[str] | None,
+    Option("--join", metavar="FILE[:KEY]", help="Add a side table's columns. Repeatable."),
+]
+NewerJoins = Annotated[
+    list[str] | None,
+    Option("--join", metavar="FILE", help="Use this in place of a stored side table. Repeatable."),
+]
+User = Annotated[str | None, Option(metavar="COL", help="The column of users.")]
+Item = Annotated[str | None, Option(metavar="COL", help="The column of items.")]
+Time = Annotated[
+    str | None, Option(metavar="COL", help="A time or number that orders each user's events.")
+]
+
+
+def data_flags(
+    data: list[str] | None,
+    valid: list[str] | None,
+    labels: list[str] | None,
+    joins: list[str] | None,
+    *events: str | None,
+) -> dict[str, object]:
+    """Give the settings that these arguments stand for. `events` are the user, item and time."""
+    from recloom.features.side_tables import parse_join
+
+    lists = {
+        "train": data,
+        "valid": valid,
+        "labels": labels,
+        "joins": [*map(parse_join, joins or ())],
+    }
+    flags: dict[str, object] = {f"data.{key}": own or None for key, own in lists.items()}
+    return flags | dict(zip(("data.user", "data.item", "data.time"), events, strict=True))

@@ -10,6 +10,7 @@ from recloom.cli import output
 from recloom.cli.arguments import (
     Files,
     Model,
+    NewerJoins,
     ReadingOptions,
     TrustCode,
 )
@@ -22,6 +23,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print one flat JSON object.")] = False,
     assignments: ReadingOptions = None,
     trust_code: TrustCode = False,
+    joins: NewerJoins = None,
 ) -> None:
     """Measure a trained model on labelled files."""
     with output.working("Scoring"):
@@ -29,7 +31,9 @@ def evaluate(
         from recloom.job.scoring.files import FileScorer
         from recloom.job.scoring.saved import SavedModel
 
-        scorer = FileScorer(SavedModel(run, assignments or (), trust_code=trust_code))
+        scorer = FileScorer(
+            SavedModel(run, assignments or (), trust_code=trust_code, joins=joins or ())
+        )
         results = scorer.evaluate(data)
     output.show_scored(scorer, rates=False)
     if as_json:  # JSON has no NaN.

@@ -7,7 +7,7 @@ from typer import Option
 from recloom._io.remote import located
 from recloom._io.units import bytes_text
 from recloom.cli import output
-from recloom.cli.arguments import RunFolder, TrustCode
+from recloom.cli.arguments import NewerJoins, RunFolder, TrustCode
 from recloom.cli.process import load
 from recloom.errors import UserError
 
@@ -23,6 +23,7 @@ def export(
     ] = None,
     onnx: Annotated[bool, Option("--onnx", help="Also write the model as an ONNX graph.")] = False,
     trust_code: TrustCode = False,
+    joins: NewerJoins = None,
 ) -> None:
     """Write a bundle to ship: the model and its preprocessing, checked against the run."""
     from recloom.artifact.bundle import check_bundle_folder
@@ -36,7 +37,9 @@ def export(
         load("torch")
         from recloom.job.export import bundle
 
-        result = bundle.export(local_copy(run), folder, bits[quantize], onnx, trust_code)
+        result = bundle.export(
+            local_copy(run), folder, bits[quantize], onnx, trust_code, joins or ()
+        )
     _show(result)
     output.note(f"Wrote {place}.")
 
@@ -48,5 +51,9 @@ def _show(result: "Exported") -> None:
         table.add_row(output.printable(name), *map(output.number, values))
     table.add_row("weights", bytes_text(result.run_bytes), bytes_text(result.bundle_bytes))
     output.console(stderr=False).print(table)
+    if result.users is not None:
+        print(
+            f"The bundle holds the histories of {result.users:,} users. Treat it as personal data."
+        )
     if result.onnx_difference is not None:
         print(f"onnxruntime differs from the bundle by at most {result.onnx_difference:.2g}.")

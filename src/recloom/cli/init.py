@@ -4,7 +4,18 @@ import io
 import sys
 
 from recloom.cli import output
-from recloom.cli.arguments import Assignments, ConfigFile, Labels, TrainingFiles, ValidationFiles
+from recloom.cli.arguments import (
+    Assignments,
+    ConfigFile,
+    Item,
+    Joins,
+    Labels,
+    Time,
+    TrainingFiles,
+    User,
+    ValidationFiles,
+    data_flags,
+)
 
 
 def init(
@@ -13,13 +24,17 @@ def init(
     config: ConfigFile = None,
     assignments: Assignments = None,
     valid: ValidationFiles = None,
+    joins: Joins = None,
+    user: User = None,
+    item: Item = None,
+    time: Time = None,
 ) -> None:
     """Print the config that `train` would use, as TOML to edit."""
     from recloom.job.config.reading import read_config
     from recloom.job.config.writing import config_text
     from recloom.job.training.inputs import open_inputs
 
-    flags = {"data.train": data or None, "data.valid": valid or None, "data.labels": labels or None}
+    flags = data_flags(data, valid, labels, joins, user, item, time)
     settings = read_config(config, assignments or (), flags)
     with output.working("Reading the data"):
         inputs = open_inputs(settings)

@@ -49,12 +49,15 @@ def working(text: str, *, shown: bool = True) -> Iterator[Callable[[], None]]:
 
 
 def show_scored(scorer: "FileScorer", rates: bool) -> None:
+    preprocessor = scorer.saved.preprocessor
+    for key, share in preprocessor.unmatched():
+        note(f"{share:.1%} of the rows have no match for {key!r} in the side table.")
     if scorer.skipped.rows:
         note(scorer.skipped.summary())
-    if rates and (unseen := scorer.saved.unseen()):
+    if rates and (unseen := preprocessor.unseen()):
         shares = (f"{printable(name)} {share:.1%}" for name, share in unseen.items())
         note(f"Unseen ids: {', '.join(shares)}.")
-    for name, share in scorer.saved.unfamiliar().items():
+    for name, share in preprocessor.unfamiliar(scorer.saved.stored.manifest.unseen).items():
         note(
             f"Warning: {share:.0%} of the ids in column {name!r} are unknown to the model, far "
             "more than in validation. They may be new. If not, check that they are written "

@@ -9,7 +9,7 @@ from typer import Option
 from recloom._io.remote import Location, Url, located
 from recloom._io.table_writer import SUFFIXES
 from recloom.cli import output
-from recloom.cli.arguments import Files, Model, ReadingOptions, TrustCode
+from recloom.cli.arguments import Files, Model, NewerJoins, ReadingOptions, TrustCode
 from recloom.cli.process import load
 from recloom.errors import UserError
 
@@ -27,6 +27,7 @@ def predict(
         bool, Option("--escape-formulas", help="Make kept text such as =1+1 safe in a spreadsheet.")
     ] = False,
     trust_code: TrustCode = False,
+    joins: NewerJoins = None,
 ) -> None:
     """Score each row of files, which need no labels."""
     _check_out(place := located(out), data, overwrite)
@@ -36,7 +37,9 @@ def predict(
         from recloom.job.scoring.files import FileScorer
         from recloom.job.scoring.saved import SavedModel
 
-        scorer = FileScorer(SavedModel(run, assignments or (), trust_code=trust_code))
+        scorer = FileScorer(
+            SavedModel(run, assignments or (), trust_code=trust_code, joins=joins or ())
+        )
         with sent_to(place) as path:
             rows = scorer.predict(data, path, keep or [], escape_formulas)
     output.show_scored(scorer, rates=True)

@@ -7,10 +7,15 @@ from typer import Option
 from recloom.cli.arguments import (
     Assignments,
     ConfigFile,
+    Item,
+    Joins,
     Labels,
+    Time,
     TrainingFiles,
     TrustCode,
+    User,
     ValidationFiles,
+    data_flags,
 )
 from recloom.cli.process import load, share_the_cores, skip_unused_imports
 from recloom.errors import UserError
@@ -27,6 +32,10 @@ def train(
     config: ConfigFile = None,
     assignments: Assignments = None,
     valid: ValidationFiles = None,
+    joins: Joins = None,
+    user: User = None,
+    item: Item = None,
+    time: Time = None,
     model: Annotated[str | None, Option(metavar="NAME", help=_MODELS)] = None,
     epochs: Annotated[int | None, Option(metavar="N", help="The most epochs to run.")] = None,
     batch_size: Annotated[int | None, Option(metavar="N", help="Rows per step.")] = None,
@@ -78,9 +87,7 @@ def train(
     if out is None:
         raise UserError("No run folder. Name one to create with --out.")
     flags = {
-        "data.train": data or None,
-        "data.valid": valid or None,
-        "data.labels": labels or None,
+        **data_flags(data, valid, labels, joins, user, item, time),
         "data.refit": refit,
         "model.name": model,
         "training.epochs": epochs,

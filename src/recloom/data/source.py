@@ -4,11 +4,13 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
 from recloom.data import limits
+from recloom.data.additions import Addition, completed, needed_for
 from recloom.data.chunk import Chunk, Skipped
 from recloom.data.files import File, expand
 from recloom.data.formats.base import Candidate, EmptyFile
@@ -40,6 +42,7 @@ class Source:
         self.numbered, self.semicolons = self._format.numbered, self._format.semicolons
         self.decimal = self._format.decimal
         stored = set(map(folded, names))
+        self.additions: list[Addition] = []
         self._impressions, self._is_portion = settings.impressions, False
         self.omits_columns = self._format.omits_columns or file.may_lack_columns
         self._constants: dict[str, str | None] = {
@@ -72,6 +75,16 @@ class Source:
             self.columns + absent,
         )
 
+    @property
+    def offered(self) -> list[str]:
+        """These are its own columns, and those of its additions."""
+        return [*self.columns, *(name for each in self.additions for name in each.columns)]
+
+    def origin(self, name: str) -> "tuple[Source, str]":
+        """Give the file from which a column's cells come, and their name there."""
+        found = (each.origin(name) for each in self.additions if name in each.columns)
+        return next(found, None) or (self, name)
+
     def lacks(self, name: str) -> bool:
         return self._constants.get(name, "") is None
 
@@ -84,7 +97,7 @@ class Source:
         return part
 
     def require(self, names: Iterable[str], purpose: str) -> None:
-        present = set(self.columns)
+        present = set(self.offered)
         for name in names:
             if name not in present:
                 numbered = (
@@ -93,7 +106,7 @@ class Source:
                 )
                 raise UserError(
                     f"{self.path} has no column {name!r} {purpose}.{numbered * self.numbered} "
-                    + suggest(name, self.columns)
+                    + suggest(name, self.offered)
                 )
 
     def require_same_width(self, columns: Sequence[str], numbered: bool) -> None:
@@ -107,6 +120,14 @@ class Source:
 
     def chunks(self, names: Sequence[str], skipped: Skipped) -> Iterator[Chunk]:
         """The named columns of every row, in order."""
+        complete = partial(completed, additions=self.additions, names=names)
+        for chunk in self._own_chunks(needed_for(names, self.additions), skipped):
+            if not self.additions:
+                yield chunk
+            elif len(chunk := skipped.readable(chunk, complete)):
+                yield complete(chunk)
+
+    def _own_chunks(self, names: Sequence[str], skipped: Skipped) -> Iterator[Chunk]:
         width, before, empty = len(self._format.names), 0, True
         positions = {name: position for position, name in enumerate(self.columns)}
         needed = list(dict.fromkeys([*names, *filter(None, [self._impressions])]))

@@ -15,6 +15,7 @@ from recloom.data.source import Source
 from recloom.data.threads import ahead
 from recloom.errors import UserError
 from recloom.features.encoder import Encoder
+from recloom.features.gathering import Gathering, Joined, Order, Whole
 from recloom.features.labels import TargetReader
 from recloom.features.learning import Learner
 from recloom.features.roles.amount import Amount
@@ -22,21 +23,40 @@ from recloom.features.roles.catalog import Column, columns_read, make_roles
 from recloom.features.rows import Rows, RowWriter, Targets
 from recloom.features.sampling import Reservoir
 from recloom.features.settings import EncodingSettings, SplitSettings
+from recloom.features.side_tables import SideTable
 from recloom.features.splitting import Split, amounts_among, choose_split
 from recloom.features.spool import Spool
 from recloom.features.team import Share
 
 TRAIN, VALID = "train", "valid"  # the folders of a cache
-_LEFT_OUT = "left_out.json"
+_SIDE, _LEFT_OUT = "side", "left_out.json"
 
 
 @dataclass(frozen=True)
 class Prepared:
     encoder: Encoder
-    train: Rows
-    valid: Rows
-    unlabelled: int  # rows left out because every label is missing
+    stored: dict[str, Rows]  # These are by their folders.
+    order: Order
+    unlabelled: int  # This counts the rows that are left out because every label is missing.
     skipped: Skipped
+
+    @property
+    def train(self) -> Whole:
+        return assembled(self.stored, self.order, TRAIN)
+
+    @property
+    def valid(self) -> Whole:
+        return assembled(self.stored, self.order, VALID)
+
+    @property
+    def unmatched(self) -> list[float]:
+        """Give, for each side table, the share of the training rows whose key it lacks."""
+        return train.unmatched() if isinstance(train := self.train, Joined) else []
+
+
+def assembled(stored: Mapping[str, Rows], order: Order, part: str) -> Whole:
+    sides = [rows for name, rows in stored.items() if name not in (TRAIN, VALID)]
+    return Joined(stored[part], sides, order) if sides else stored[part]
 
 
 @dataclass
@@ -65,6 +85,7 @@ class Learning:
             earlier,
             data.split.refits,
             data.share.first_labelled,
+            [name for table in data.tables for name in table.columns],
         )
         self._spool, self._names, self.is_whole = Spool(folder), list[str](), True
 
@@ -74,16 +95,18 @@ class Learning:
                 self.is_whole = False
             elif self.is_whole:
                 self._names = list(kept)
-                self._spool.append([[held, *targets], *kept.values()])
+                pointers = [table.rows_of(chunk).astype(np.int32) for table in self._data.tables]
+                self._spool.append([[held, *targets], pointers, *kept.values()])
 
     def encoded(self, encoder: Encoder) -> Parts:
         if not self.is_whole:
             self.close()
             yield from self._data.encoded(encoder, Tally(Skipped(self._data.skips_bad_rows)))
             return
-        for (held, *targets), *kept in ahead(self._spool):
+        gathering = Gathering(encoder, self._data.tables)
+        for (held, *targets), pointers, *kept in ahead(self._spool):
             by_name = dict(zip(self._names, kept, strict=True))
-            yield encoder.encode_kept(by_name, Targets(*targets)), held
+            yield gathering.encode_kept(by_name, Targets(*targets), pointers), held
 
     def close(self) -> None:
         self._spool.close()
@@ -95,22 +118,6 @@ def write_rows(parts: Parts, folder: Path) -> tuple[RowWriter, RowWriter]:
         train.append(rows.take(np.flatnonzero(~held)))
         valid.append(rows.take(np.flatnonzero(held)))
     return train, valid
-
-
-def complete(
-    cache: Path, encoder: Encoder, train: RowWriter, valid: RowWriter, tally: Tally
-) -> None:
-    if not len(valid):
-        raise UserError(
-            f"No labelled row is left for validation, out of {len(train) + tally.unlabelled}. Give "
-            "more rows, raise data.valid_fraction, or pass --valid."
-        )
-    train.finish()
-    valid.finish()
-    encoder.save(cache)
-    encoder.save_rare_ids(cache)
-    left_out = tally.unlabelled, tally.skipped.rows, tally.skipped.first
-    write_text(cache / _LEFT_OUT, json.dumps(left_out))
 
 
 @dataclass(frozen=True)
@@ -129,6 +136,7 @@ class Dataset:
     split: SplitSettings
     encoding: EncodingSettings
     skips_bad_rows: bool = False
+    tables: Sequence[SideTable] = ()
     share: Share = field(default_factory=Share)
     holds_out: Split | None = None
 
@@ -138,27 +146,50 @@ class Dataset:
         with contextlib.closing(Learning(self.with_split(), cache, earlier)) as learning:
             learning.run()
             encoder = learning.learner.finish()
-            complete(cache, encoder, *write_rows(learning.encoded(encoder), cache), learning.tally)
+            self.complete(
+                cache, encoder, *write_rows(learning.encoded(encoder), cache), learning.tally
+            )
         return encoder
 
     def write(self, encoder: Encoder, cache: Path) -> None:
         """Fill a new folder with the rows as an existing encoder reads them."""
         tally = Tally(Skipped(self.skips_bad_rows))
-        complete(
+        self.complete(
             cache, encoder, *write_rows(self.with_split().encoded(encoder, tally), cache), tally
         )
 
     def encoded(self, encoder: Encoder, tally: Tally) -> Parts:
-        return ((encoder.encode(chunk, own), held) for chunk, own, held in self.divided(tally))
+        encode = Gathering(encoder, self.tables).encode
+        return ((encode(chunk, own), held) for chunk, own, held in self.divided(tally))
+
+    def complete(
+        self, cache: Path, encoder: Encoder, train: RowWriter, valid: RowWriter, tally: Tally
+    ) -> None:
+        if not len(valid):
+            raise UserError(
+                f"No labelled row is left for validation, out of {len(train) + tally.unlabelled}. "
+                "Give more rows, raise data.valid_fraction, or pass --valid."
+            )
+        train.finish()
+        valid.finish()
+        for number, rows in enumerate(Gathering(encoder, self.tables).sides):
+            (side := RowWriter(cache / f"{_SIDE}{number}")).append(rows)
+            side.finish()
+        encoder.save(cache)
+        encoder.save_rare_ids(cache)
+        left_out = tally.unlabelled, tally.skipped.rows, tally.skipped.first
+        write_text(cache / _LEFT_OUT, json.dumps(left_out))
 
     def open(self, cache: Path, encoder: Encoder | None = None) -> Prepared:
         """With no `encoder`, the cache is an old one: it is checked, and gives its own."""
         unlabelled, *skipped = json.loads((cache / _LEFT_OUT).read_bytes())
-        train, valid = (Rows.open(cache / part, check=encoder is None) for part in (TRAIN, VALID))
+        parts = TRAIN, VALID, *(f"{_SIDE}{number}" for number in range(len(self.tables)))
+        stored = {part: Rows.open(cache / part, check=encoder is None) for part in parts}
         if encoder is None:
             encoder = Encoder.load(cache, self.columns, self.encoding)
             encoder.load_rare_ids(cache)
-        return Prepared(encoder, train, valid, unlabelled, Skipped(True, *skipped))
+        order = Gathering(encoder, self.tables).order
+        return Prepared(encoder, stored, order, unlabelled, Skipped(True, *skipped))
 
     def training_chunks(self) -> Iterator[Chunk]:
         parts = self._read(self.train, Skipped(self.skips_bad_rows), 0)
@@ -169,7 +200,14 @@ class Dataset:
         sample = sample or (lambda role: amounts_among(role, self.training_chunks()))
         if self.valid:
             return self
-        split = choose_split(self.split, self.encoding, self.columns, self.training_chunks, sample)
+        split = choose_split(
+            self.split,
+            self.encoding,
+            self.columns,
+            self.training_chunks,
+            sample,
+            self.targets.whole_groups,
+        )
         return replace(self, holds_out=split)
 
     def divided(self, tally: Tally) -> Iterator[tuple[Chunk, Targets, Mask]]:
@@ -195,7 +233,8 @@ class Dataset:
         """Each chunk comes with how many rows it was made from, and how many had no label."""
         roles = make_roles(self.columns, self.encoding, {})
         split_by = [self.split.split_by] if self.split.split_by else []
-        names = list(dict.fromkeys([*columns_read(roles), *self.targets.columns, *split_by]))
+        keys = [table.join.key for table in self.tables]
+        names = list(dict.fromkeys([*columns_read(roles), *self.targets.columns, *split_by, *keys]))
 
         def read_all(chunk: Chunk) -> None:
             for role in roles.values():

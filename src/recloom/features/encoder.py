@@ -1,7 +1,7 @@
 """Turning a file's cells into a model's inputs, the same way in training and afterwards."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +47,12 @@ class Shape(NamedTuple):
     # For each table with a vocabulary, these are the rows that the training rows alone have earned.
     early_rows: Mapping[str, int] = {}
     weighted: Sequence[int] = ()  # These are the places, among the lists, of those with weights.
+    described: Sequence[str] = ()  # These features' ids come with a text that describes them.
+
+    @property
+    def singles(self) -> int:
+        """This counts the features that have one id in each row."""
+        return len(self.features) - len(self.lists)
 
 
 class Encoder:
@@ -65,7 +71,7 @@ class Encoder:
         scales: Sequence[Scale],
         settings: EncodingSettings,
     ) -> None:
-        self.roles, self.tables, self.scales = roles, tables, scales
+        self.roles, self.tables, self.scales, self._settings = roles, tables, scales, settings
         named = sorted(_named_embeddings(roles).items(), key=lambda entry: entry[1][1].is_list)
         self.features = {
             key: Feature(role.column, embedding.kind, role.table or key)
@@ -81,6 +87,7 @@ class Encoder:
             scales,
             {n: t.rows - t.late for n, t in tables.items() if isinstance(t, Vocabulary)},
             [n for n, x in enumerate(x for _, (_, x) in named if x.is_list) if x.is_weighted],
+            sorted({role.describes for role in roles.values()} & self.features.keys()),
         )
         self.columns = columns_read(roles)
         # These say where each column's numbers begin, and where its features lie.
@@ -105,6 +112,22 @@ class Encoder:
         """
         return [name for name in self.vocabularies if self.roles[name].numbers]
 
+    def only(self, columns: Collection[str]) -> "Encoder":
+        """Give an encoder of some of the columns. Its inputs are in the same order."""
+        roles = {name: role for name, role in self.roles.items() if name in columns}
+        return Encoder(roles, self.tables, self.scales, self._settings)
+
+    def places_of(self, columns: Collection[str]) -> tuple[list[int], list[int], list[int]]:
+        """Say which of the numbers, of the single ids and of the lists these columns become."""
+        roles, singles = [x for x in self.roles.values() if x.column in columns], self.shape.singles
+        numbers = [int(self._first_numbers[x.column]) + n for x in roles for n in range(x.numbers)]
+        places = sorted(place for role in roles for place in self._places[role.column])
+        return (
+            numbers,
+            [x for x in places if x < singles],
+            [x - singles for x in places if x >= singles],
+        )
+
     def encode(self, chunk: Chunk, targets: Targets | None = None) -> Rows:
         return self._joined(lambda role: role.encode(chunk), targets or Targets.none(len(chunk)))
 
@@ -116,14 +139,15 @@ class Encoder:
         count, shape = len(targets.labels), self.shape
         # They are filled by column, so that threads write far apart.
         dense = np.empty((shape.numbers, count), np.float32)
-        ids = np.empty((len(shape.features) - len(shape.lists), count), shape.index_dtype)
+        ids = np.empty((shape.singles, count), shape.index_dtype)
         lists: dict[int, tuple[Integers, Integers]] = {}
         scales: dict[int, Any] = {}
 
         def encode_column(role: Role[Any]) -> None:
             encoded, places = encode(role), self._places[role.column]
-            for place, numbers in enumerate(encoded.numbers, self._first_numbers[role.column]):
-                dense[place] = numbers
+            if role.numbers:
+                first = self._first_numbers[role.column]
+                dense[first : first + role.numbers] = encoded.numbers
             singles = len(encoded.ids)
             for place, own in zip(places[:singles], encoded.ids, strict=True):
                 ids[place] = own

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from recloom._native.compiler import loop
 from recloom.features.encoder import Shape
-from recloom.features.rows import Integers, Rows
+from recloom.features.rows import Integers, Rows, Stored
 
 _COUNTED_ROWS = 250_000
 _CHANCES = 1 << 16
 _NO_LIMIT = 2**31
+_KEPT_IF_DESCRIBED = 0.65  # An id that is always there leaves its attributes nothing to learn.
 
 
 @loop
@@ -64,9 +65,9 @@ class Forgetting:
     """
 
     def __init__(
-        self, shape: Shape, train: Rows, valid: Rows, strength: float, seed: int, refit: bool
+        self, shape: Shape, train: Stored, valid: Stored, strength: float, seed: int, refit: bool
     ) -> None:
-        tables = list(shape.features.values())[: train.ids.shape[1]]
+        tables = list(shape.features.values())[: shape.singles]
         self._seed = seed
         self._columns = np.flatnonzero([table in shape.early_rows for table in tables])
         owned = [tables[column] for column in self._columns]
@@ -80,12 +81,15 @@ class Forgetting:
                 x[known].sum(dtype=float) / len(y) for x, y in ((trained, train), (held, valid))
             ]
             chances[start:end] *= min(1, familiar[1] / max(familiar[0], 1e-9))
+        for column, start, end in zip(self._columns, self._starts, self._starts[1:], strict=False):
+            if list(shape.features)[column] in shape.described:
+                chances[start:end] *= _KEPT_IF_DESCRIBED
         self._kept = (chances * _CHANCES).clip(max=_CHANCES - 1).astype(np.uint16)
 
-    def _counts(self, rows: Rows) -> NDArray[np.float32]:
+    def _counts(self, rows: Stored) -> NDArray[np.float32]:
         counts = np.zeros(self._starts[-1], np.float32)
         for window in rows.windows(_COUNTED_ROWS):
-            _count(rows.ids[window], self._columns, self._starts, counts)
+            _count(rows.ids_in(window), self._columns, self._starts, counts)
         return counts
 
     def apply(self, rows: Rows, numbers: Integers, epoch: int) -> None:

@@ -1,6 +1,6 @@
 """Giving each column a role, from a sample of all the training files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pydantic import BaseModel
 
@@ -24,6 +24,7 @@ class Findings(BaseModel):
     columns: dict[str, Column]  # These are all but the labels and the weight, in the files' order.
     reasons: dict[str, str]
     label_values: dict[str, dict[str, int]]  # A label's kind is guessed from these counts.
+    label_nones: dict[str, dict[str, int]]
     target_marks: dict[str, Marks]  # These are of the labels and the weight.
 
 
@@ -34,26 +35,32 @@ def infer(
     open_targets: bool,
     skips: bool,
     team: Team | None = None,
+    content: bool = True,
+    ids: Collection[str] = (),
 ) -> Findings:
     """What `columns` states is taken as it is. If nothing is left open, no file is read.
 
-    `open_targets` says whether the labels or the weight leave something to be inferred.
+    `open_targets` says whether the labels or the weight leave something to be inferred. `content`
+    is `data.infer_content`, and `ids` are the columns of users and of items.
     """
     outputs = {*targets.labels, targets.weight}
-    names = list(dict.fromkeys(n for source in sources for n in source.columns if n not in outputs))
-    guesses = _given(sources, columns)
+    names = list(dict.fromkeys(n for source in sources for n in source.offered if n not in outputs))
+    guesses = {name: Guess(Id.name, "names users or items") for name in ids}
+    guesses |= _given(sources, columns)
     unknown = [name for name in names if name not in guesses]
     partial = [name for name, column in columns.items() if _is_partial(column)]
     for source in sources:
         source.require(unknown + partial, "(another of the files has it)")
     label_values: dict[str, dict[str, int]] = {}
+    label_nones: dict[str, dict[str, int]] = {}
     target_marks: dict[str, Marks] = {}
     if unknown or partial or open_targets:
         # A list may turn out to repeat the ids of one of these.
-        ids = [name for name in names if name in guesses and guesses[name].kind == Id.name]
-        sampled = list(dict.fromkeys(unknown + partial + ids))
+        owners = [name for name in names if name in guesses and guesses[name].kind == Id.name]
+        sampled = list(dict.fromkeys(unknown + partial + owners))
         sample = sample_of(sources, sampled, targets, skips, team)
-        found = each(guess_role, [sample.columns[name] for name in unknown], sample.rows)
+        samples = [sample.columns[name] for name in unknown]
+        found = each(lambda own: guess_role(own, content), samples, sample.rows)
         guesses |= zip(unknown, found, strict=True)
         if targets.group in unknown and guesses[targets.group].kind == Number.name:
             guesses[targets.group] = Guess(Id.name, "groups the rows")
@@ -62,21 +69,24 @@ def infer(
         for role in ROLES.values():
             guesses |= role.revise(guesses, sample.columns, unknown)
         label_values = {name: dict(counts) for name, counts in sample.labels.items()}
+        label_nones = {name: dict(counts) for name, counts in sample.nones.items()}
         target_marks = {name: marks for name, marks in sample.marks.items() if name in outputs}
     return Findings(
         columns={name: as_column(guesses[name]) for name in names},
         reasons={name: guesses[name].reason for name in names},
         label_values=label_values,
+        label_nones=label_nones,
         target_marks=target_marks,
     )
 
 
-def guess_role(sample: ColumnSample) -> Guess:
+def guess_role(sample: ColumnSample, content: bool = True) -> Guess:
+    roles = [role for role in ROLES.by_precedence() if content or not role.is_content]
     stored = sample.stored_type is not None
-    for role in ROLES.by_precedence() if sample.declared and not stored else ():
+    for role in roles if sample.declared and not stored else ():
         if guess := role.guess_declared(sample):
             return guess
-    for role in ROLES.by_precedence():
+    for role in roles:
         if guess := role.guess_stored(sample) if stored else role.guess(sample):
             return guess
     return Guess(Ignored.name, f"{sample.stored_type} is not supported")

@@ -4,12 +4,15 @@
 the preparation of data needs to know of it.
 """
 
+import contextlib
 import itertools
+import math
+import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +21,7 @@ import pyarrow.compute as pc
 from recloom.data.cells.ids import read_ids
 from recloom.data.cells.numbers import WRITTEN, read_numbers, read_weights
 from recloom.data.cells.text import MISSING_WORDS, as_numpy, as_text, matches, read_text
-from recloom.data.chunk import Chunk
+from recloom.data.chunk import Chunk, Mask
 from recloom.data.names import setting
 from recloom.errors import UserError
 from recloom.features.hashing import wide_hash
@@ -48,9 +51,16 @@ class Scale(NamedTuple):
 
 
 class LabelReader(Kind[OptionsT]):
+    outputs = 1  # The model has so many for this label. Each has its own target and scale.
+    is_listwise: ClassVar[bool] = False  # Such a loss compares a group's rows, which stay together.
+
     @abstractmethod
     def read(self, chunk: Chunk) -> Floats:
-        """Give each row's label, or NaN if it has none."""
+        """Give each row's label, or NaN if it has none. Several outputs have a column each."""
+
+    def positives(self, labels: Floats) -> Mask:
+        """Say which of the rows that were `read` belong in a user's history."""
+        return labels > 0
 
     @abstractmethod
     def baseline(self, moments: Moments) -> Scale:
@@ -58,6 +68,12 @@ class LabelReader(Kind[OptionsT]):
 
         An untrained model then starts at the average, which spares a rare label its first epochs.
         """
+
+
+def spans_of(labels: Sequence[LabelReader[Any]]) -> list[slice]:
+    """Say which of a model's outputs are each label's."""
+    ends = itertools.accumulate(label.outputs for label in labels)
+    return [slice(end - label.outputs, end) for label, end in zip(labels, ends, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -72,11 +88,16 @@ class TargetReader:
         names = (*(label.column for label in self.labels), self.weight, self.group)
         return [name for name in names if name]
 
+    @property
+    def whole_groups(self) -> str:
+        """This is the column of groups, if they must stay whole."""
+        return self.group if any(label.is_listwise for label in self.labels) else ""
+
     def read(self, chunk: Chunk) -> tuple[Chunk, Targets]:
         """Give the rows that have a label, and their targets. The others are not read further."""
-        values = np.empty((len(chunk), len(self.labels)), np.float32)
-        for place, label in enumerate(self.labels):
-            values[:, place] = label.read(chunk)
+        values = np.empty((len(chunk), sum(label.outputs for label in self.labels)), np.float32)
+        for span, label in zip(spans_of(self.labels), self.labels, strict=True):
+            values[:, span] = label.read(chunk).reshape(-1, label.outputs)
         kept = np.isnan(values).sum(1) < values.shape[1]
         chunk = chunk.only(kept)
         targets = Targets.none(len(chunk))._replace(labels=values[kept])
@@ -91,7 +112,7 @@ class TargetReader:
         return chunk, targets
 
 
-def _compared(value: str) -> str:
+def compared(value: str) -> str:
     """Spell a configured value as cells are spelt when they are compared with it."""
     return str(as_text(pa.array([value]))[0].as_py()).lower()
 
@@ -103,14 +124,24 @@ def read_amounts(chunk: Chunk, name: str, decimal: str) -> Floats:
     return amounts
 
 
-def read_classes(chunk: Chunk, name: str, positive: str, negative: str, seen: set[str]) -> Floats:
+def read_rates(chunk: Chunk, name: str, decimal: str) -> Floats:
+    rates = read_numbers(chunk, name, decimal, section="labels")
+    if (bad := (rates < 0) | (rates > 1)).any():
+        raise chunk.bad(name, bad, "is not a rate from 0 to 1. Mend or empty the cell")
+    return rates
+
+
+def read_classes(
+    chunk: Chunk, name: str, positive: Sequence[str], negative: Sequence[str], seen: set[str]
+) -> Floats:
     """Give 1 and 0 for the values that are named, or for the usual words if none is.
 
     `seen` gains those of 0 and -1 that occur, so that it makes no difference how rows are divided.
     """
     encoded = pc.dictionary_encode(read_text(chunk, name))
     values, codes = [x.lower() for x in encoded.dictionary.to_pylist()], as_numpy(encoded.indices)
-    named = {_compared(x): y for x, y in ((positive, 1.0), (negative, 0.0)) if x}
+    named = {compared(x): y for own, y in ((positive, 1.0), (negative, 0.0)) for x in own}
+    is_one_sided = bool(positive) != bool(negative)
     seen.update(doubtful := {"0", "-1"}.intersection(values))
     if not named and doubtful and len(seen) == 2:
         value, other = ("-1", "0") if "-1" in doubtful else ("0", "-1")
@@ -121,17 +152,19 @@ def read_classes(chunk: Chunk, name: str, positive: str, negative: str, seen: se
         )
         raise UserError(chunk.describe(name, codes == values.index(value), problem))
     # Among actions such as "view" and "buy", "none" is one more.
-    missing = set(MISSING_WORDS) - ({"none"} if len(named) == 1 else set())
+    missing = set(MISSING_WORDS) - ({"none"} if is_one_sided else set())
     known = dict.fromkeys(missing, np.nan) | (named or USUAL_WORDS)
-    others = 1 - next(iter(named.values())) if len(named) == 1 else -1.0
+    others = 1 - next(iter(named.values())) if is_one_sided else -1.0
     classes = np.array([known.get(value, others) for value in values], np.float64).take(codes)
     if (bad := classes < 0).any():
         problem = (
-            f"is neither {positive!r} nor {negative!r}. Mend or empty the cell, or "
+            f"is neither {' nor '.join(map(repr, [*positive, *negative]))}. Mend or empty the "
+            "cell, or "
             f"name this file's values, as in {_naming(name, 'VALUE')}"
             if named
             else "is not a label such as 0 and 1, or no and yes. Mend or empty the cell, or add "
             f"{_naming(name, 'VALUE')} or, for amounts, {setting(name, 'regression', '', 'labels')}"
+            " (or multiclass, or rank)"
         )
         raise chunk.bad(name, bad, problem)
     return classes
@@ -148,6 +181,13 @@ def nearly_all(values: Counter[str], chosen: Collection[str]) -> bool:
     """
     count = sum(count for value, count in values.items() if value.lower() in chosen)
     return count >= 0.99 * values.total()
+
+
+def as_number(value: str) -> float:
+    """Read one of `numbers_among` roughly, which is enough to compare it."""
+    with contextlib.suppress(ValueError):
+        return float(re.sub(r"[^\de.+-]", "", value.replace(",", ".")))
+    return math.inf
 
 
 def numbers_among(values: Iterable[str]) -> set[str]:

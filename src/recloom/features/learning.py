@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,8 @@ _SAMPLE_CELLS, _MIN_ROWS, _MAX_ROWS = 20_000_000, 10_000, 200_000
 class Learner:
     """With an `earlier` encoder, the labels keep their scales and each role builds on its own.
 
-    So many labelled rows come before the `first` that it is given.
+    So many labelled rows come before the `first` that it is given. The `unkept` columns are
+    encoded from elsewhere.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class Learner:
         earlier: Encoder | None,
         refit: bool = False,
         first: int = 0,
+        unkept: Collection[str] = (),
     ) -> None:
         self._targets, self._settings, self._earlier = targets, settings, earlier
         self._tables: Tables = {}
@@ -51,13 +53,15 @@ class Learner:
         # The columns that share a table must take turns, so each such group is one thread's work.
         groups: dict[str, list[Role[Any]]] = {}
         for role in self._roles.values():
+            role.keeps = role.column not in unkept
             role.start(self._earlier_role(role), self._roles, refit)
             groups.setdefault(role.table or role.column, []).append(role)
         self._groups = list(groups.values())
         self._sampled = [role for role in self._roles.values() if role.takes_sample]
-        size = np.clip(_SAMPLE_CELLS // max(len(self._sampled), 1), _MIN_ROWS, _MAX_ROWS)
+        cells = sum(max(role.numbers, 1) for role in self._sampled)
+        size = np.clip(_SAMPLE_CELLS // max(cells, 1), _MIN_ROWS, _MAX_ROWS)
         self._sample = Reservoir(int(size), first=first)
-        self._moments = _RunningMoments(len(targets.labels))
+        self._moments = _RunningMoments(sum(label.outputs for label in targets.labels))
         self._rows = 0
 
     def _earlier_role(self, role: Role[Any]) -> Role[Any] | None:
@@ -72,10 +76,11 @@ class Learner:
             return [(role.column, role.count(chunk, training)) for role in group]
 
         counted = itertools.chain.from_iterable(each(count, self._groups, len(chunk)))
-        kept = {name: arrays for name, arrays in counted if arrays is not None}
+        wanted = [(name, arrays) for name, arrays in counted if self._roles[name].keeps]
+        kept = {name: arrays for name, arrays in wanted if arrays is not None}
         chosen = self._sample.offer(len(chunk), training)
         self._sample.add([role.sample(chunk, chosen) for role in self._sampled])
-        return kept if len(kept) == len(self._roles) else None
+        return kept if len(kept) == len(wanted) else None
 
     @property
     def merges(self) -> bool:
@@ -99,9 +104,10 @@ class Learner:
         if self._earlier is not None:
             scales = self._earlier.scales  # So a day without positives is no trouble.
         else:
+            owners = [label for label in self._targets.labels for _ in range(label.outputs)]
             scales = [
                 label.baseline(self._moments.of(place, bool(self._targets.weight)))
-                for place, label in enumerate(self._targets.labels)
+                for place, label in enumerate(owners)
             ]
         samples: dict[Role[Any], pa.Array] = dict(
             zip(self._sampled, self._sample.columns(), strict=True)

@@ -1,9 +1,10 @@
 """Encoded rows, in memory and in the cache."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,7 +53,7 @@ def _take_rows(array: NDArray[Any], rows: Integers) -> NDArray[Any]:
     return taken
 
 
-def _take_lists(ids: Integers, offsets: Integers, rows: Integers) -> tuple[Integers, Integers]:
+def take_lists(ids: Integers, offsets: Integers, rows: Integers) -> tuple[Integers, Integers]:
     starts, own = offsets.take(rows), np.zeros(len(rows) + 1, np.int64)
     np.cumsum(offsets.take(rows + 1) - starts, out=own[1:])
     taken, source = np.empty(own[-1], ids.dtype), ids.view()
@@ -76,8 +77,41 @@ class Targets(NamedTuple):
         return cls(floats, floats, integers, integers)
 
 
+class Stored(ABC):
+    """Rows from which any can be taken, by their numbers."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def groups(self) -> NDArray[np.int64]: ...
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Integers) -> "Rows": ...
+
+    @abstractmethod
+    def release(self) -> None:
+        """Mapped rows would otherwise count toward the process's memory once they were read."""
+
+    def ids_in(self, window: slice) -> Integers:
+        return self.take(np.arange(*window.indices(len(self)))).ids
+
+    def sample(self, count: int) -> "Rows":
+        """Take at most so many rows, at random but in order, with few in memory meanwhile."""
+        chosen = shuffled(np.arange(min(count, len(self))), len(self), (0,))
+        return gathered(self, np.sort(chosen))
+
+    def windows(self, size: int) -> Iterator[slice]:
+        """Go through the rows, with no more than so many of them in memory."""
+        for start in range(0, len(self), size):
+            yield slice(start, start + size)
+            self.release()
+
+
 @dataclass(frozen=True)
-class Rows:
+class Rows(Stored):
     """Rows as numbers, in memory or mapped from a cache. A row's values lie together."""
 
     dense: NDArray[np.float32]
@@ -114,37 +148,36 @@ class Rows:
     def take(self, rows: Integers) -> "Rows":
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
             raise IndexError(f"There are only {len(self)} rows.")
-        lists = [_take_lists(ids, offsets, rows) for ids, offsets in self.lists]
-        scales: Any = {n: _take_lists(x, self.lists[n][1], rows)[0] for n, x in self.scales.items()}  # type: ignore[arg-type]
+        lists = [take_lists(ids, offsets, rows) for ids, offsets in self.lists]
+        scales: Any = {n: take_lists(x, self.lists[n][1], rows)[0] for n, x in self.scales.items()}  # type: ignore[arg-type]
         return Rows(
             lists=lists,
             scales=scales,
             **{x: _take_rows(getattr(self, x), rows) for x in _RECTANGLES},
         )
 
-    def sample(self, count: int) -> "Rows":
-        """Take at most so many rows, at random but in order, with few in memory meanwhile."""
-        chosen = shuffled(np.arange(min(count, len(self))), len(self), (0,))
-        return gathered(self, np.sort(chosen))
+    def ids_in(self, window: slice) -> Integers:
+        return self.ids[window]
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays().values()) // len(self)
 
     def release(self) -> None:
-        """Mapped rows would otherwise count toward the process's memory once they were read."""
         for array in self.arrays().values():
             release(array)
 
-    def windows(self, size: int) -> Iterator[slice]:
-        """Go through the rows, with no more than so many of them in memory."""
-        for start in range(0, len(self), size):
-            yield slice(start, start + size)
-            self.release()
-
 
 @dataclass(frozen=True)
-class Chain:
+class Chain(Stored):
     """Some rows and then some more, numbered as one, without a copy."""
 
-    first: Rows
-    second: Rows
+    first: Stored
+    second: Stored
+
+    @property
+    def groups(self) -> NDArray[np.int64]:
+        return np.concatenate([self.first.groups, self.second.groups])
 
     def __len__(self) -> int:
         return len(self.first) + len(self.second)
@@ -171,7 +204,7 @@ def joined(parts: Sequence[Rows]) -> Rows:
     return Rows(lists=lists, scales=scales, **arrays)
 
 
-def gathered(rows: Rows | Chain, chosen: Integers) -> Rows:
+def gathered(rows: Stored, chosen: Integers) -> Rows:
     """Take rows whose numbers are sorted, with only a stretch of the files mapped at a time."""
     parts = []
     for part in np.split(chosen, chosen.searchsorted(range(_MAPPED_ROWS, len(rows), _MAPPED_ROWS))):

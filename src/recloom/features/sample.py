@@ -14,7 +14,15 @@ import pyarrow.compute as pc
 
 from recloom.data.cells.ids import is_list, split
 from recloom.data.cells.numbers import NUMBER_PATTERN, plain_numbers
-from recloom.data.cells.text import as_text, decoded, is_missing, kinds_of_bytes, matches, read_text
+from recloom.data.cells.text import (
+    as_numpy,
+    as_text,
+    decoded,
+    is_missing,
+    kinds_of_bytes,
+    matches,
+    read_text,
+)
 from recloom.data.cells.times import is_time
 from recloom.data.chunk import Chunk, Mask, Skipped
 from recloom.data.formats.base import Declared
@@ -40,6 +48,7 @@ class ColumnSample:
         cells: The sampled cells as text. Those that have a `stored_type` are empty.
         rows: How many rows they were drawn from.
         stored_type: The column's type, if a file stores it as anything but text or numbers.
+        list_lengths: How often each length occurs, if a file stores the column as lists.
         listed_ids: Some of the ids, if a file stores the column as lists.
         first_word: The first value, in any row at all, that is not a number.
         semicolons: Whether every file has semicolons between its cells.
@@ -56,6 +65,7 @@ class ColumnSample:
     semicolons: bool = False
     marks: Marks = field(default_factory=Marks)
     declared: Declared | None = None
+    list_lengths: Counter[int] = field(default_factory=Counter)
 
     @cached_property
     def text(self) -> pa.Array:
@@ -82,6 +92,7 @@ class Sample:
 
     Attributes:
         labels: How often each label has each value.
+        nones: The same of the word "none", which is missing unless a label makes a class of it.
         marks: What each column, label and weight shows of its decimal mark.
     """
 
@@ -90,16 +101,20 @@ class Sample:
     ) -> None:
         self.rows, self._names = 0, names
         self.labels: dict[str, Counter[str]] = {name: Counter() for name in targets.labels}
+        self.nones: dict[str, Counter[str]] = {name: Counter() for name in targets.labels}
         self._outputs = [name for name in (*targets.labels, targets.weight) if name]
-        shown = {source.decimal for source in sources}
-        of_files = shown.pop() if len(shown) == 1 else ""
-        self.marks = {name: Marks(of_files) for name in (*names, *self._outputs)}
-        self._semicolons = all(source.semicolons for source in sources)
+        origins = {x: [source.origin(x) for source in sources] for x in (*names, *self._outputs)}
+        shown = {name: {file.decimal for file, _ in own} for name, own in origins.items()}
+        self.marks = {name: Marks(x.pop() if len(x) == 1 else "") for name, x in shown.items()}
+        self._semicolons = {x: all(file.semicolons for file, _ in origins[x]) for x in names}
         # A part that lacks a column says nothing of it.
-        said = {x: {own.declared.get(x) for own in sources if not own.lacks(x)} for x in names}
+        said = {
+            x: {file.declared.get(y) for file, y in origins[x] if not file.lacks(y)} for x in names
+        }
         self._declared = {name: own.pop() for name, own in said.items() if len(own) == 1}
         self._types: dict[str, pa.DataType] = {}
         self._list_ids: dict[str, pa.Array] = {}
+        self._lengths: dict[str, Counter[int]] = {name: Counter() for name in names}
         self._words: dict[str, str] = {}
 
     def read(self, share: Share, skips: bool, memory: Memory | None = None) -> Self:
@@ -122,6 +137,9 @@ class Sample:
         self._reservoir.merge(later._reservoir)
         for name, counts in later.labels.items():
             self.labels[name].update(counts if len(self.labels[name]) < _LABEL_VALUES else ())
+            self.nones[name].update(later.nones[name])
+        for name, lengths in later._lengths.items():
+            self._lengths[name].update(lengths)
         for name, marks in later.marks.items():
             self.marks[name].merge(marks)
         for name, ids in later._list_ids.items():
@@ -141,9 +159,10 @@ class Sample:
                 self._types.get(name),
                 self._list_ids.get(name),
                 self._words.get(name),
-                self._semicolons,
+                self._semicolons[name],
                 self.marks[name],
                 self._declared.get(name),
+                self._lengths[name],
             )
             for name, own in zip(self._names, cells, strict=True)
         }
@@ -154,6 +173,9 @@ class Sample:
             text = read_text(chunk, name)
             present = ~is_missing(text)
             labelled |= present
+            if not present.all():
+                words = text.filter(~present)
+                self.nones[name].update(words.filter(matches(words, "(?i)^none$")).to_pylist())
             if len(counts) < _LABEL_VALUES:
                 for entry in pc.value_counts(text.filter(present))[:_LABEL_VALUES].to_pylist():
                     counts[entry["values"]] += entry["counts"]
@@ -171,11 +193,13 @@ class Sample:
                 if name not in self._words and (word := _first_word(values)) is not None:
                     self._words[name] = word
                 return text
-            if (
-                is_list(values.type)
-                and len(known := self._list_ids.get(name, _NOTHING)) < _LIST_IDS
-            ):
-                self._list_ids[name] = pa.concat_arrays([known, split(kept, "")[0][:_LIST_IDS]])
+            known = self._list_ids.get(name, _NOTHING)
+            if is_list(values.type) and len(known) < _LIST_IDS:
+                lengths = as_numpy(pc.list_value_length(kept).fill_null(0))
+                enough = int(lengths.cumsum().searchsorted(_LIST_IDS)) + 1
+                self._lengths[name].update(lengths[:enough].tolist())
+                ids = split(kept[:enough], "")[0][:_LIST_IDS]
+                self._list_ids[name] = pa.concat_arrays([known, ids])
         except pa.ArrowException:
             self._list_ids.pop(name, None)
         self._types[name] = values.type

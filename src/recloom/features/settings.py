@@ -1,10 +1,10 @@
 """The settings that say what is predicted, which rows are held out, and how rows are encoded."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
 
-from recloom.data.settings import DecimalMark, Section
+from recloom.data.settings import DecimalMark, ReadSettings, Section
 
 IntegerType = Literal["int32", "int64"]
 TableRows = Annotated[int, Field(ge=0, lt=2**31)]
@@ -26,6 +26,53 @@ class TargetSettings(Section):
         if len(set(labels)) < len(labels):
             raise ValueError("name each label once")
         return labels
+
+
+class Join(ReadSettings):
+    """A side table. In a config, a bare file stands for `{file = ...}`."""
+
+    file: str
+    """The file, folder, pattern or URL."""
+    key: str = ""
+    """The log's column to match; by default the one column that both have."""
+    table_key: str = ""
+    """The table's column to match, if its name is another."""
+    prefix: str = ""
+    """Goes before its columns' names. If any is taken, the file's name does."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_file(cls, value: Any) -> Any:
+        return {"file": value} if isinstance(value, str) else value
+
+    def for_file(self, file: str) -> Self:
+        """Give the same join of a table that needs no setting to be read."""
+        return type(self)(file=file, key=self.key, table_key=self.table_key, prefix=self.prefix)
+
+
+class AddedSettings(Section):
+    joins: list[Join] = Field(default=[])
+    """Side tables, as in [{ file = "items.csv", key = "item_id" }]."""
+    user: str = ""
+    """The column of users."""
+    item: str = ""
+    """The column of items."""
+    time: str = ""
+    """A time or a number that orders the events. With a label, each row gets its user's history."""
+    history: Literal["positive", "all", "none"] = "positive"
+    """Which events a history holds: positive (the first label is above 0), all or none."""
+    history_events: Annotated[int, Field(ge=1, le=10_000)] = 30
+    """How many of the latest it holds."""
+    history_column: str = ""
+    """What it is called; by default history, unless that is taken."""
+
+    @field_serializer("joins")
+    def _briefly(self, joins: list[Join]) -> list[dict[str, Any]]:
+        return [{"file": x.file} | x.model_dump(exclude_defaults=True) for x in joins]
+
+    @property
+    def has_histories(self) -> bool:
+        return bool(self.user and self.item and self.time) and self.history != "none"
 
 
 class SplitSettings(Section):
@@ -58,5 +105,7 @@ class EncodingSettings(Section):
     """The type of a batch's offsets: int32 or int64."""
     sort_columns: bool = True
     """Give the model its inputs by name, not in the file's order. Off for a class of your own."""
+    infer_content: bool = True
+    """Infer the roles text and vector. Off for a class of your own."""
     id_spelling: Literal[1, 2] = 2
     """How UUIDs, bytes and decimals become ids; 1 is for models of release 0.1."""

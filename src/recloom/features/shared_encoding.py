@@ -23,7 +23,6 @@ from recloom.features.dataset import (
     Learning,
     Parts,
     Tally,
-    complete,
     write_rows,
 )
 from recloom.features.encoder import Encoder
@@ -110,7 +109,8 @@ class _Joint:
         skipped = Skipped(True)
         for tally in tallies:
             skipped.add(tally.skipped.first, tally.skipped.rows)
-        complete(self._cache, encoder, *writers, Tally(skipped, sum(x.unlabelled for x in tallies)))  # type: ignore[call-arg,arg-type]
+        (train, valid), total = writers, Tally(skipped, sum(x.unlabelled for x in tallies))
+        self._data.complete(self._cache, encoder, train, valid, total)
 
     def _append(self, rank: int, part: str, writer: RowWriter) -> None:
         def ask(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from recloom.data.cells.ids import read_ids
 from recloom.data.cells.text import as_numpy, as_text, decoded
 from recloom.data.cells.times import is_time
 from recloom.data.chunk import Chunk, Mask
@@ -15,10 +16,10 @@ from recloom.features.hashing import wide_hash
 from recloom.features.inference import as_column
 from recloom.features.kinds import Guess
 from recloom.features.roles.amount import Amount
-from recloom.features.roles.base import Role
 from recloom.features.roles.catalog import Column
 from recloom.features.roles.ids import Id
-from recloom.features.roles.numbers import Number, NumberOptions
+from recloom.features.roles.numbers import Number
+from recloom.features.roles.text import Text
 from recloom.features.roles.times import Time
 from recloom.features.sample import ColumnSample
 from recloom.features.sampling import Reservoir, held_out
@@ -34,19 +35,24 @@ def choose_split(
     columns: Mapping[str, Column],
     chunks: Chunks,
     sample: Callable[[Amount[Any]], Reservoir],
+    group: str = "",
 ) -> Split:
-    """The training seed has no say, so that runs with different seeds can be compared."""
+    """The training seed has no say, so that runs with different seeds can be compared.
+
+    Unless the settings name a column, the rows of each `group` stay together.
+    """
     name, fraction = settings.split_by, settings.valid_fraction
+    if not name and group:
+        return partial(_by_hash, group, encoding.id_spelling, fraction)
     if not name:
         return partial(_by_number, fraction)
     column = columns[name]
-    if column.kind.is_input:
-        role = column.kind(name, column, encoding, {})
-    else:
-        guessed = (_guessed_reader(chunk, name, column, encoding) for chunk in chunks())
-        role = next(guessed, Number(name, NumberOptions(), encoding, {}))
-    if isinstance(role, Id):
-        return partial(_by_hash, role, fraction)
+    if not column.kind.is_input:
+        guessed = (guessed_column(chunk, name, column, encoding) for chunk in chunks())
+        column = next(guessed, Column(role=Number.name))
+    role = column.kind(name, column, encoding, {})
+    if isinstance(role, Id | Text):
+        return partial(_by_hash, name, encoding.id_spelling, fraction)
     if isinstance(role, Amount):
         return partial(_by_size, role, _cutoff(role, fraction, sample(role)))
     raise UserError(f"data.split_by cannot be the {role.name} {name!r}. Name a time, number or id.")
@@ -56,8 +62,8 @@ def _by_number(fraction: float, chunk: Chunk, first: int) -> Mask:
     return held_out(first, len(chunk), fraction)
 
 
-def _by_hash(role: Id, fraction: float, chunk: Chunk, first: int) -> Mask:
-    return wide_hash(role.read(chunk)) < np.uint64(fraction * 2**64)
+def _by_hash(name: str, spelling: int, fraction: float, chunk: Chunk, first: int) -> Mask:
+    return wide_hash(read_ids(chunk, name, spelling)) < np.uint64(fraction * 2**64)
 
 
 def _by_size(role: Amount[Any], cutoff: float, chunk: Chunk, first: int) -> Mask:
@@ -81,22 +87,19 @@ def _cutoff(role: Amount[Any], fraction: float, reservoir: Reservoir) -> float:
     return float(values[1:][np.abs(later - fraction).argmin()])
 
 
-def _guessed_reader(
-    chunk: Chunk, name: str, column: Column, encoding: EncodingSettings
-) -> Role[Any]:
+def guessed_column(chunk: Chunk, name: str, column: Column, encoding: EncodingSettings) -> Column:
     """A column that the model ignores has no role to go by."""
-    values, given = decoded(chunk.batch[name]), column.model_dump(exclude_defaults=True)
-    options: Any = column
+    values = decoded(chunk.batch[name])
+    given = column.model_dump(exclude_defaults=True, exclude={"role"})
     if is_time(values.type) or "format" in given:
-        return Time(name, options, encoding, {})
+        return as_column(Guess(Time.name, "", given))
     sample = ColumnSample(name, as_text(values), len(values), marks=Marks(chunk.file_decimal))
     if found := Time.guess(sample):
-        options = as_column(found)
-        return Time(name, options, encoding, {})
+        return as_column(found)
     sample.marks.add(chunk.batch[name])
-    options = as_column(Number.complete(Guess(Number.name, "", given), sample))
+    number = as_column(Number.complete(Guess(Number.name, "", given), sample))
     try:
-        (number := Number(name, options, encoding, {})).read(chunk)
+        number.kind(name, number, encoding, {}).read(chunk)
     except UserError:
-        return Id(name, column, encoding, {})
+        return as_column(Guess(Id.name, "", given))
     return number

@@ -1,6 +1,7 @@
 """Streaming batches from encoded rows."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 from recloom.embedding import SparseBatch
 from recloom.errors import UserError
 from recloom.features.encoder import Shape
-from recloom.features.rows import Chain, Integers, Rows, gathered
+from recloom.features.rows import Integers, Rows, Stored, gathered, take_lists
 from recloom.features.sampling import shuffled, windows_of
 from recloom.profiler import annotate
 
@@ -29,7 +30,7 @@ class Batch(NamedTuple):
     places: Integers | None = None  # These say where the rows are in the input.
 
 
-def _as_batch(rows: Rows, keys: Sequence[str], offset_dtype: str) -> Batch:
+def as_batch(rows: Rows, keys: Sequence[str], offset_dtype: str) -> Batch:
     """Put the rows into the embedding operator's layout. Ids keep the type that they have."""
     indices = _joined([rows.ids.T.flatten(), *(ids for ids, _ in rows.lists)])
     if len(indices) >= 2**31:
@@ -65,7 +66,7 @@ class Loader:
 
     def __init__(
         self,
-        rows: Rows | Chain,
+        rows: Stored,
         shape: Shape,
         batch_size: int,
         seed: int | None = None,
@@ -89,15 +90,16 @@ class Loader:
                 self._given += 1
                 chosen = order[first : first + size]
                 chosen = chosen[self._share(len(chosen))]
-                with annotate("recloom.load_batch", rows=len(chosen)):
-                    own = chosen if numbers is None else numbers[chosen]
-                    rows = self._change(source.take(chosen), own, self._passes)
-                    batch = _as_batch(rows, self._keys, self._offset_dtype)
-                yield batch
+                yield self._batch(source, chosen, chosen if numbers is None else numbers[chosen])
             del source  # The next window must not lie beside this one.
         self._passes, self._given = self._passes + 1, 0
 
-    def _stretches(self, done: int) -> Iterator[tuple[Rows | Chain, Integers, Integers | None]]:
+    def _batch(self, source: Stored, chosen: Integers, numbers: Integers) -> Batch:
+        with annotate("recloom.load_batch", rows=len(chosen)):
+            rows = self._change(source.take(chosen), numbers, self._passes)
+            return as_batch(rows, self._keys, self._offset_dtype)
+
+    def _stretches(self, done: int) -> Iterator[tuple[Stored, Integers, Integers | None]]:
         """Give some rows, which of them come next, and their numbers if they are not all."""
         count, size, seed = len(self._rows), self._batch_size, (self._seed or 0, self._passes)
         if self._seed is not None and self._window and done < count:
@@ -123,3 +125,36 @@ class Loader:
         """The next pass starts where the saved one stood."""
         self._passes = state["passes"]
         self._given = self._resume_at = state["batches"]
+
+
+class GroupLoader(Loader):
+    """Each batch, and each rank's share of it, has whole groups, wherever their rows lie.
+
+    A batch has as many groups as hold `batch_size` rows on average.
+    """
+
+    @cached_property
+    def _groups(self) -> tuple[Integers, Integers]:
+        """Give the rows by group, and where each group begins among them."""
+        order = (groups := self._rows.groups[:, 0]).argsort(kind="stable")
+        starts = np.flatnonzero(np.append(True, np.diff(groups[order]) != 0))
+        return order, np.append(starts, len(order))
+
+    @property
+    def _groups_in_batch(self) -> int:
+        return max(1, round(self._batch_size * (len(self._groups[1]) - 1) / len(self._rows)))
+
+    def __len__(self) -> int:
+        return -(-(len(self._groups[1]) - 1) // self._groups_in_batch)
+
+    def __iter__(self) -> Iterator[Batch]:
+        (order, starts), size = self._groups, self._groups_in_batch
+        self._given, self._resume_at, groups = self._resume_at, 0, np.arange(len(starts) - 1)
+        if self._seed is not None:
+            groups = shuffled(groups, len(groups), (self._seed, self._passes))
+        for first in range(self._given * size, len(groups), size):
+            self._given += 1
+            own = groups[first : first + size]
+            chosen, _ = take_lists(order, starts, own[self._share(len(own))])
+            yield self._batch(self._rows, chosen, chosen)
+        self._passes, self._given = self._passes + 1, 0

@@ -40,17 +40,18 @@ def measure(objective: Objective, model: nn.Module, batch: Batch) -> Measured:
         members = model(batch.dense, batch.sparse, apart=True)
         count, outputs = len(members), members.detach().mean(0)
         weights = None if batch.weights is None else batch.weights.repeat(count)
-        loss = objective.loss(members.flatten(0, 1), batch.labels.repeat(count, 1), weights)
+        groups = (
+            None if batch.groups is None else torch.cat([batch.groups ^ n for n in range(count)])
+        )
+        loss = objective.loss(members.flatten(0, 1), batch.labels.repeat(count, 1), weights, groups)
     else:
-        outputs = outputs_of(model, batch, len(objective.labels))
-        loss = objective.loss(outputs, batch.labels, batch.weights)
+        outputs = outputs_of(model, batch, objective.outputs)
+        loss = objective.loss(outputs, batch.labels, batch.weights, batch.groups)
     # Validation has no guard. Training's comes after the metrics, which on a CPU raise at once.
     if (loss.is_cpu or not model.training) and len(outputs) and not loss.isfinite():
         raise UserError(DIVERGED)
-    scores, labels, logits = (
-        dict(zip(objective.labels, values.unbind(1), strict=True))
-        for values in (objective.scores(outputs), batch.labels, outputs.detach())
-    )
+    values = objective.scores(outputs), batch.labels, outputs.detach()
+    scores, labels, logits = map(objective.by_label, values)
     more = {"logits": logits, "weights": batch.weights, "groups": batch.groups}
     given = {key: values for key, values in more.items() if values is not None}
     return Measured(loss, scores, labels, len(outputs), given)

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +13,8 @@ from recloom.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from recloom.tasks.base import Task
 
 T = TypeVar("T")
 
@@ -28,8 +31,12 @@ def model_spec(name: str) -> ModelSpec:
     return MODELS.get(name) or _OwnModel(name, title=name, path=name, summary="", paper="")
 
 
-def users_class(path: str, base: type[T], key: str) -> type[T]:
-    """`key` is the setting that holds the path."""
+def is_import_path(name: str) -> bool:
+    return ":" in name
+
+
+def users_object(path: str, key: str) -> Any:
+    """Give what the path names, or None. `key` is the setting that holds the path."""
     module, _, name = path.rpartition(":" if ":" in path else ".")
     if not all(part.isidentifier() for part in [*module.split("."), name]):
         raise UserError(f"{key}: {path!r} is not an import path. Write it as 'my_module:MyClass'.")
@@ -38,12 +45,26 @@ def users_class(path: str, base: type[T], key: str) -> type[T]:
         sys.path.append(here)
         importlib.invalidate_caches()
     try:
-        kind = getattr(importlib.import_module(module), name, None)
+        return getattr(importlib.import_module(module), name, None)
     except ImportError as error:
         raise UserError(
             f"{key}: {path!r} cannot be imported ({error}). Put the module in the current folder "
             "or on PYTHONPATH. If it lies in the run or the bundle, pass --trust-code."
         ) from None
+
+
+def own_losses(tasks: Sequence["Task[Any]"]) -> dict[str, Callable[..., Any]]:
+    losses = {}
+    for task in (task for task in tasks if task.own_loss):
+        key = f"labels.{task.column}.loss"
+        if not callable(found := users_object(task.own_loss, key)) or isinstance(found, type):
+            raise UserError(f"{key}: {task.own_loss!r} must name a function. Check the name.")
+        losses[task.column] = found
+    return losses
+
+
+def users_class(path: str, base: type[T], key: str) -> type[T]:
+    kind, module = users_object(path, key), path.rpartition(":" if ":" in path else ".")[0]
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise UserError(
             f"{key}: {path!r} must name a subclass of {base.__name__}. Check that {module} "

@@ -11,22 +11,22 @@ from numpy.typing import NDArray
 
 from recloom.errors import UserError, suggest
 from recloom.features.dataset import Prepared
+from recloom.features.labels import spans_of
 from recloom.job.config.sections import MetricsSettings
 from recloom.job.config.stages import KnownModel
-from recloom.metrics import MetricSet, Task
+from recloom.job.importing import is_import_path, users_object
+from recloom.metrics import Metric, MetricSet, Task
+from recloom.metrics.definitions import Definition, RowMetric, Rows
 from recloom.metrics.formulas.catalog import only_ranks
+from recloom.tasks.base import Task as Kind
 from recloom.tasks.objective import Objective
 
 EXACT_ROWS = 4_000_000
 _ROWS_AT_ONCE = 1 << 18
-_LOWER_IS_BETTER = r"(^|_)(logloss|ne|[rn]?mse|mae)$"
+_LOWER_IS_BETTER = r"(^|_)((log)?loss|error|ne|[rn]?mse|mae)$"
 Mode = Literal["min", "max"]
+Named = str | Definition
 ByLabel = Mapping[str, torch.Tensor]
-
-
-class _Part(NamedTuple):
-    labels: list[str]
-    metrics: MetricSet
 
 
 class JobMetrics:
@@ -35,21 +35,25 @@ class JobMetrics:
     Even in float64, every logit above 37 has a probability of exactly 1, and so they would all tie.
 
     Args:
-        names: Each label's metrics.
+        wanted: Each label's task, and its metrics.
         options: Those of `MetricSet`.
     """
 
-    def __init__(self, names: Mapping[str, Sequence[str]], **options: Any) -> None:
-        self._names, self._options = names, options
-        split: dict[str, dict[str, list[str]]] = {}
-        for label, own in names.items():
-            for name in own:
-                kind = "logits" if only_ranks(name) else "scores"
-                split.setdefault(kind, {}).setdefault(label, []).append(name)
+    def __init__(self, wanted: Mapping[Kind[Any], Sequence[Named]], **options: Any) -> None:
+        self._views, self._options = (
+            {task: task.views(own) for task, own in wanted.items()},
+            options,
+        )
+        self._names = {view: x for own in self._views.values() for view, x in own.items()}
+        split: dict[str, dict[str, list[Named]]] = {}
+        for view, own in self._names.items():
+            for metric in own:
+                kind = "logits" if isinstance(metric, str) and only_ranks(metric) else "scores"
+                split.setdefault(kind, {}).setdefault(view, []).append(metric)
         self._parts = self._usual_parts = {kind: self._part(x) for kind, x in split.items()}
 
-    def _part(self, names: Mapping[str, Sequence[str]]) -> _Part:
-        tasks = [Task(label, own) for label, own in names.items()]
+    def _part(self, names: Mapping[str, Sequence[Any]]) -> "_Part":
+        tasks = [Task(view, own) for view, own in names.items()]
         return _Part(list(names), MetricSet(tasks, **self._options))
 
     def reset(self) -> None:
@@ -60,11 +64,13 @@ class JobMetrics:
     def update(
         self, scores: ByLabel, labels: ByLabel, /, logits: ByLabel | None = None, **more: Any
     ) -> None:
-        predictions = {"scores": scores, "logits": logits or scores}
+        viewed: dict[str, tuple[torch.Tensor, ...]] = {}
+        for task in self._views:
+            viewed |= task.viewed(*(x[task.column] for x in (scores, logits or scores, labels)))
         for kind, (own, metrics) in self._parts.items():
-            given = {label: predictions[kind][label] for label in own}
+            given = {view: viewed[view][kind == "logits"] for view in own}
             try:
-                metrics.update(given, {label: labels[label] for label in own}, **more)
+                metrics.update(given, {view: viewed[view][2] for view in own}, **more)
             except ValueError as error:
                 raise UserError(f"{error} If the labels are right, change metrics.extra.") from None
 
@@ -72,9 +78,12 @@ class JobMetrics:
         """The values come by label, and then in the order in which the metrics were named."""
         parts = (part.metrics.compute(local=local) for part in self._parts.values())
         values = {key: value for part in parts for key, value in part.items()}
-        prefix = "window_" if self._options.get("window") else ""
-        starts = [f"{label}/{prefix}{x}" for label, own in self._names.items() for x in own]
-        return {k: values[k] for x in starts for k in values if x in (k, k.rpartition("/")[0])}
+        prefix, results = "window_" if self._options.get("window") else "", dict[str, float]()
+        for task, views in self._views.items():
+            starts = [f"{view}/{prefix}{_name(x)}" for view, own in views.items() for x in own]
+            own = {k: values[k] for x in starts for k in values if x in (k, k.rpartition("/")[0])}
+            results |= task.summed_up(own)
+        return results
 
     def state_dict(self) -> dict[str, Any]:
         return {kind: part.metrics.state_dict() for kind, part in self._parts.items()}
@@ -89,30 +98,38 @@ class JobMetrics:
             part.metrics.load_state_dict(state[kind])
 
 
+class _Part(NamedTuple):
+    views: list[str]
+    metrics: MetricSet
+
+
 def build_metrics(config: KnownModel) -> JobMetrics:
     """These serve validation and `evaluate`."""
-    return JobMetrics(_names(config), mode=config.metrics.mode, warmup=0, bins=EXACT_ROWS)
+    return JobMetrics(wanted_metrics(config), mode=config.metrics.mode, warmup=0, bins=EXACT_ROWS)
 
 
 def build_train_metrics(config: KnownModel) -> JobMetrics | None:
     if not (window := config.metrics.train_window):
         return None
     mode = config.metrics.mode
-    return JobMetrics(_names(config), mode=mode, window=window, lifetime=False, warmup=1)
+    return JobMetrics(wanted_metrics(config), mode=mode, window=window, lifetime=False, warmup=1)
 
 
 def check_labels(config: KnownModel, labels: NDArray[np.float32]) -> None:
     """Refuse, before any time is spent on training, labels that a metric would refuse."""
     if not config.metrics.extra:
         return
-    extremes = torch.from_numpy(np.stack([np.fmin.reduce(labels), np.fmax.reduce(labels)], 1))
-    scores = {task.column: torch.full([2], task.typical) for task in config.tasks}
-    groups = torch.zeros(2, dtype=torch.int64)
-    build_metrics(config).update(scores, dict(zip(scores, extremes, strict=True)), groups=groups)
+    extremes = torch.from_numpy(np.stack([np.fmin.reduce(labels), np.fmax.reduce(labels)]))
+    scores, given = {}, {}
+    for task, span in zip(config.tasks, spans_of(config.tasks), strict=True):
+        own = extremes[:, span] if task.outputs == 1 else torch.eye(task.outputs)[:2]
+        given[task.column] = own.squeeze(1)
+        scores[task.column] = torch.full_like(given[task.column], task.typical)
+    build_metrics(config).update(scores, given, groups=torch.zeros(2, dtype=torch.int64))
 
 
 def check_metrics(settings: MetricsSettings, grouped: bool) -> None:
-    for name in settings.extra:
+    for name in (name for name in settings.extra if not is_import_path(name)):
         try:
             MetricSet([Task("label", [name], segments=1)])
         except ValueError as error:
@@ -126,23 +143,52 @@ def check_metrics(settings: MetricsSettings, grouped: bool) -> None:
             )
 
 
-def _names(config: KnownModel) -> dict[str, list[str]]:
-    extra, grouped, by_label = config.metrics.extra, bool(config.data.group), {}
+def wanted_metrics(config: KnownModel) -> dict[Kind[Any], list[Named]]:
+    grouped, by_task = bool(config.data.group), {}
     check_metrics(config.metrics, grouped)
+    extra = [_users_metric(x) if is_import_path(x) else x for x in config.metrics.extra]
     for task in config.tasks:
-        names = [*task.metrics, *(task.grouped_metrics if grouped else ())]
-        names += [name for name in extra if _takes(name, task.typical, grouped=True)]
-        by_label[task.column] = list(dict.fromkeys(names))
-    if unused := set(extra).difference(*by_label.values()):
-        raise UserError(f"metrics.extra: {min(unused)!r} needs a binary label. Remove it.")
-    return by_label
+        own: list[Named] = [*task.metrics, *(task.grouped_metrics if grouped else ())]
+        own += [x for x in extra if _takes(x, task.typical, grouped=True)]
+        by_task[task] = list(dict.fromkeys(own))
+        if len({_name(x) for x in own}) < len(by_task[task]):
+            raise UserError("metrics.extra: a metric of your own has another's name. Rename it.")
+    if unused := set(extra).difference(*by_task.values()):
+        name = min(map(_name, unused))
+        raise UserError(f"metrics.extra: {name!r} needs a binary label. Remove it.")
+    return by_task
 
 
-def _takes(name: str, value: float, grouped: bool) -> bool:
+def _name(metric: Named) -> str:
+    return metric if isinstance(metric, str) else metric.name
+
+
+def _users_metric(path: str) -> Definition:
+    """It is a `Metric`, or a function of all the labels and scores, as scikit-learn's are."""
+    found = users_object(path, "metrics.extra")
+    if isinstance(found, Metric):
+        return found
+    if not callable(found):
+        raise UserError(f"metrics.extra: {path!r} must name a function or a Metric. Check it.")
+
+    def formula(rows: Rows) -> float:
+        weighted = {} if (rows.w == 1).all() else {"sample_weight": rows.w}
+        try:
+            return float(found(rows.y, rows.p, **weighted))
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"metrics.extra: {path!r} failed ({error}). It must take the labels, the scores "
+                "and, for weighted rows, sample_weight, and return a number."
+            ) from error
+
+    return RowMetric(path.rpartition(":")[2], formula, grouped=False)
+
+
+def _takes(metric: Any, value: float, grouped: bool) -> bool:
     """Say whether the metric accepts this as a score and as a label."""
     rows, groups = {"label": torch.tensor([value])}, torch.tensor([0]) if grouped else None
     try:
-        MetricSet([Task("label", segments=1)], [name]).update(rows, rows, groups=groups)
+        MetricSet([Task("label", segments=1)], [metric]).update(rows, rows, groups=groups)
     except ValueError:
         return False
     return True
@@ -152,7 +198,8 @@ def monitored(config: KnownModel, monitor: str) -> tuple[str, Mode]:
     """Give the key of `training.monitor` among the metrics, and which way is better."""
     if monitor == "loss":
         return monitor, "min"
-    keys = {f"{label}/{name}": name for label, own in _names(config).items() for name in own}
+    wanted = wanted_metrics(config).items()
+    keys = {f"{task.column}/{_name(x)}": _name(x) for task, own in wanted for x in own}
     # A bare name means the first label that has it.
     key = next((key for key, name in keys.items() if monitor in (key, name)), None)
     if key is None:
@@ -160,9 +207,15 @@ def monitored(config: KnownModel, monitor: str) -> tuple[str, Mode]:
             f"training.monitor: validation does not give {monitor!r}. Add it to metrics.extra, or "
             f"name data.group if it needs groups. {suggest(monitor, ['loss', *keys])}"
         )
-    if "calibration" in keys[key] or keys[key].startswith("threshold"):
+    if (mode := better_way(keys[key])) is None:
         raise UserError(f"training.monitor: {monitor!r} is no better for being high or low.")
-    return key, "min" if re.search(_LOWER_IS_BETTER, keys[key]) else "max"
+    return key, mode
+
+
+def better_way(metric: str) -> Mode | None:
+    if "calibration" in metric or metric.startswith("threshold"):
+        return None
+    return "min" if re.search(_LOWER_IS_BETTER, metric) else "max"
 
 
 def constant_metrics(config: KnownModel, data: Prepared) -> dict[str, float | None]:
@@ -174,8 +227,5 @@ def constant_metrics(config: KnownModel, data: Prepared) -> dict[str, float | No
         scores = objective.scores(torch.zeros_like(labels))
         extras: dict[str, Any] = {"weights": valid.weights[window], "groups": valid.groups[window]}
         more: dict[str, Any] = {k: torch.tensor(x[:, 0]) for k, x in extras.items() if x.shape[1]}
-        metrics.update(
-            *(dict(zip(objective.labels, x.unbind(1), strict=True)) for x in (scores, labels)),
-            **more,
-        )
+        metrics.update(objective.by_label(scores), objective.by_label(labels), **more)
     return {key: x if math.isfinite(x) else None for key, x in metrics.compute(local=True).items()}

@@ -117,7 +117,7 @@ class Plan:
 
 def _resolve(task: Task, given: Sequence[str | Metric]) -> list[Definition]:
     if isinstance(given, str | Metric) or not all(
-        isinstance(metric, str | Metric) for metric in given
+        isinstance(metric, str | Definition) for metric in given
     ):
         raise TypeError(f"Metrics must be a list of names and Metric objects, got {given!r}.")
     metrics = [catalog.find(each, task) if isinstance(each, str) else each for each in given]

@@ -16,13 +16,20 @@ _STEPS, _HALVINGS = 6, 8
 
 
 def fit_mix(
-    members: Array, derivatives: Callable[[Array], Array], losses: Callable[[Array], Array]
+    members: Array,
+    derivatives: Callable[[Array], Array],
+    losses: Callable[[Array], Array],
+    labels: Array | None = None,
 ) -> Array:
     """Give `[members + 1, tasks]`: the weights of `[members, rows, tasks]`, and then a shift.
 
-    The functions are as in `trees.boosting.Examples`.
+    The functions are as in `trees.boosting.Examples`. `labels` numbers each task's label. The
+    classes of one label share their weights, since only the differences of their logits matter.
     """
     count = len(members)
+    labels = np.arange(members.shape[2]) if labels is None else labels
+    together = (labels[:, None] == labels).astype(float)
+    are_tied = together.sum(0) > 1
     # Each member is centered, so that changing the weights does not also shift the mean.
     curvatures = derivatives(members.mean(0))[..., 1].astype(np.float64)
     total = curvatures.sum(0) + 1e-9
@@ -38,7 +45,7 @@ def fit_mix(
         return sums
 
     def cost(mix: Array) -> Array:
-        costs: Array = losses(outputs(mix)) + (precision * (mix - prior) ** 2).sum(0) / 2
+        costs: Array = losses(outputs(mix)) + together @ (precision * (mix - prior) ** 2).sum(0) / 2
         return costs
 
     mix, best = prior.copy(), cost(prior)
@@ -49,6 +56,9 @@ def fit_mix(
         # A weight that is pressed against its bound is held there.
         stiffness = precision.T + 1e12 * ((mix <= lowest).T & (slope > 0))
         bend += stiffness[..., None] * np.eye(count + 1)
+        slope[:, :-1] = together @ slope[:, :-1]
+        bend[:, :-1, :-1] = np.einsum("st,tmn->smn", together, bend[:, :-1, :-1])
+        bend[are_tied, -1, :-1] = bend[are_tied, :-1, -1] = 0
         step = np.linalg.solve(bend, slope[..., None])[..., 0].T
         for _ in range(_HALVINGS):
             costs = cost(moved := np.maximum(mix - step, lowest))

@@ -7,6 +7,7 @@ Recipe = dict[str, Any]  # Its keys are as `--set` takes them.
 _STEPS_PER_EPOCH = 100  # The batch size aims for this.
 _FEW_ROWS = 30_000  # With fewer, embeddings overfit within an epoch.
 _IDS_IN_ALL_EPOCHS, _MOST_EPOCHS = 60_000_000, 30
+_MOST_BOOSTED = 16  # Each output has trees of its own.
 _TINY = 1_000_000
 _SMALL = 12_000_000  # With more ids than this in an epoch, speed counts for more than width.
 
@@ -14,6 +15,7 @@ _SMALL = 12_000_000  # With more ids than this in an epoch, speed counts for mor
 class Size(NamedTuple):
     rows: int
     features: int
+    outputs: int = 1
 
     @property
     def is_small(self) -> bool:
@@ -72,7 +74,7 @@ def blend(size: Size) -> Recipe:
         "model.hidden": [64] if small else [32],
         "model.dropout": 0.3 if size.epochs > 1 else 0.0,
         "model.init_scale": 0.04,
-        "model.rounds": 400 if small else 0,
+        "model.rounds": 400 if small and size.outputs <= _MOST_BOOSTED else 0,
         "training.epochs": size.epochs,
         # Few validation rows are noisy, and few training rows make an epoch cheap.
         "training.patience": 4 if size.rows * size.features < _TINY else 2,

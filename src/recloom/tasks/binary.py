@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import field_validator
+import numpy as np
+from pydantic import Field, field_validator, model_validator
 
 from recloom.data.chunk import Chunk
 from recloom.data.settings import Section
@@ -17,9 +18,13 @@ from recloom.features.labels import (
     USUAL_WORDS,
     Moments,
     Scale,
+    as_number,
+    compared,
     nearly_all,
     numbers_among,
+    read_amounts,
     read_classes,
+    read_rates,
 )
 from recloom.features.quantiles import Floats
 from recloom.tasks.base import Task
@@ -33,21 +38,43 @@ _MIN_ROWS_OF_A_CLASS = 10
 
 
 class BinaryOptions(Section):
-    positive: str = ""
-    """binary: the value that counts as 1. Alone, it makes all others 0."""
-    negative: str = ""
-    """binary: the value that counts as 0. Alone, it makes all others 1."""
+    positive: str | list[str] = ""
+    """binary: the value, or the values, that count as 1. Alone, it makes all others 0."""
+    negative: str | list[str] = ""
+    """binary: those that count as 0. Alone, it makes all others 1."""
+    at_least: float | Literal[""] = ""
+    """binary: numbers from this one up count as 1, and the others as 0."""
+    rates: bool = False
+    """binary: whether cells hold rates from 0 to 1. It is inferred for a label named binary."""
+    negative_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """binary: the share of negatives that the log kept. The saved model corrects for it."""
 
     @field_validator("positive", "negative", mode="before")
     @classmethod
     def _as_written(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            return [cls._as_written(each) for each in value]
         return str(value).lower() if isinstance(value, int | float) else value
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if bool(self.positive or self.negative) + (self.at_least != "") + self.rates > 1:
+            raise ValueError("give only one of at_least, rates, and positive or negative")
+        if both := {*map(compared, _listed(self.positive))} & {
+            *map(compared, _listed(self.negative))
+        }:
+            raise ValueError(f"{min(both)!r} cannot be both positive and negative")
+        return self
+
+
+def _listed(values: str | list[str]) -> list[str]:
+    return list(filter(None, [values] if isinstance(values, str) else values))
 
 
 class Binary(Task[BinaryOptions]):
     name = "binary"
     Options = BinaryOptions
-    spelling = ("positive", "negative")
+    spelling = ("positive", "negative", "at_least", "rates", "negative_rate")
     precedence = 100  # A label that fits no kind is left for this one's reading to refuse.
     inferred_for = (
         "0 and 1, -1 and 1, false and true, no and yes. Any two other values, of which the "
@@ -66,6 +93,7 @@ class Binary(Task[BinaryOptions]):
     def __init__(self, column: str, options: BinaryOptions) -> None:
         super().__init__(column, options)
         self._seen: set[str] = set()
+        self.correction = math.log(options.negative_rate)
 
     @classmethod
     def guess(cls, values: Counter[str]) -> Guess:
@@ -76,7 +104,7 @@ class Binary(Task[BinaryOptions]):
         if nearly_all(values, USUAL_WORDS) or len(pair) < 2 or not nearly_all(values, pair):
             return Guess(cls.name, "binary")
         if numbers_among(pair) == set(pair):
-            pair.sort(key=lambda value: float(re.sub(r"[^\de.+-]", "", value.replace(",", "."))))
+            pair.sort(key=as_number)
         else:
             # The negative is the longer of "interested" and "uninterested", or else the commoner.
             pair = sorted(pair, key=lambda x: (-len(x) if _negates(x, pair) else 0, -counts[x], x))
@@ -85,13 +113,37 @@ class Binary(Task[BinaryOptions]):
         reason = f"{positive!r} is 1 and {negative!r} is 0"
         return Guess(cls.name, reason, {"positive": positive, "negative": negative})
 
+    @classmethod
+    def leaves_open(cls, options: BinaryOptions) -> bool:
+        is_said = options.positive or options.negative or options.at_least != ""
+        return not (is_said or "rates" in options.model_fields_set)
+
+    @classmethod
+    def complete(cls, column: str, options: BinaryOptions, values: Counter[str]) -> dict[str, Any]:
+        """One stray fraction is a mistake, and not a reason to read rates."""
+        fractions = {x for x in numbers_among(values) if 0 < as_number(x) < 1}
+        return {"rates": not nearly_all(values, {x.lower() for x in values} - fractions)}
+
+    @classmethod
+    def reads_numbers(cls, options: BinaryOptions) -> bool:
+        return options.rates or options.at_least != ""
+
     def read(self, chunk: Chunk) -> Floats:
-        return read_classes(
-            chunk, self.column, self.options.positive, self.options.negative, self._seen
-        )
+        options = self.options
+        if not self.reads_numbers(options):
+            named = _listed(options.positive), _listed(options.negative)
+            return read_classes(chunk, self.column, *named, self._seen)
+        # The key belongs to regression, since alone it must go on choosing that kind.
+        decimal = getattr(options, "decimal", "auto")
+        if options.at_least == "":
+            return read_rates(chunk, self.column, decimal)
+        # A float32 4.1 is a little less than 4.1, and must reach it all the same.
+        amounts = read_amounts(chunk, self.column, decimal)
+        reaches = (amounts >= options.at_least) | (amounts == float(np.float32(options.at_least)))
+        return np.where(np.isnan(amounts), np.nan, reaches)
 
     def baseline(self, moments: Moments) -> Scale:
-        if not (moments.zeros and moments.ones):
+        if not (0 < moments.mean < 1 if self.options.rates else moments.zeros and moments.ones):
             weighted = " with a weight above 0" if moments.weighted else ""
             raise UserError(
                 f"Label {self.column!r} has {moments.ones} positive and {moments.zeros} negative "
@@ -116,11 +168,11 @@ class Binary(Task[BinaryOptions]):
 
         return binary_cross_entropy_with_logits(outputs + center.float(), labels, weights)
 
-    def beats_constant(self, metrics: Mapping[str, float]) -> bool:
+    def beats_constant(self, metrics: Mapping[str, float], constant: Mapping[str, float]) -> bool:
         return metrics["ne"] < 1
 
     def can_judge(self, labels: Floats) -> bool:
-        return bool(min((labels == 0).sum(), (labels == 1).sum()) >= _MIN_ROWS_OF_A_CLASS)
+        return bool(min((1 - labels).sum(), labels.sum()) >= _MIN_ROWS_OF_A_CLASS)
 
 
 def _negates(value: str, pair: list[str]) -> bool:

@@ -1,54 +1,38 @@
 """The tasks of one model together: from its outputs to scores, and to one loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from recloom.errors import UserError
+from recloom.features.labels import spans_of
 from recloom.tasks.base import Task
 
+Tensor = torch.Tensor
+OwnLoss = Callable[..., Tensor]
 
-class _Group(NamedTuple):
+
+class _Part(NamedTuple):
     """Labels of one kind and with the same options, which one call of a task serves."""
 
     task: Task[Any]
-    places: torch.Tensor
-    members: torch.Tensor  # This is a mask over all the labels.
-    center: torch.Tensor
-    spread: torch.Tensor
-
-
-class RowsLoss(NamedTuple):
-    """The loss of some fixed rows, for what is fitted by Newton's method and not by the loop."""
-
-    loss: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
-    labels: torch.Tensor
-    weights: torch.Tensor
-
-    def derivatives(self, outputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        """Give `[rows, labels, 2]`: the gradient and the curvature of each entry's own loss."""
-        with torch.enable_grad():
-            given = torch.from_numpy(outputs).requires_grad_()
-            total = self.loss(given, self.labels, self.weights) * given.numel()
-            [gradients] = torch.autograd.grad(total, given, create_graph=True)
-            [curvatures] = torch.autograd.grad(gradients.sum(), given)
-        return np.stack([gradients.detach().numpy(), curvatures.numpy()], 2)
-
-    def by_label(self, outputs: NDArray[np.float32]) -> NDArray[np.float64]:
-        """Give each label's sum over the rows."""
-        given, masks = torch.from_numpy(outputs), torch.eye(outputs.shape[1])
-        means = [float(self.loss(given, self.labels, self.weights * mask)) for mask in masks]
-        return np.array([mean * outputs.size for mean in means])
+    labels: int  # This counts them, and `places` has their outputs.
+    places: Tensor
+    center: Tensor
+    spread: Tensor
 
 
 class Objective:
-    """Every tensor is `[rows, labels]`.
+    """Every tensor is `[rows, outputs]`.
 
     Args:
-        scales: Each label's center and spread.
+        scales: Each output's center and spread.
         mean_weight: The mean weight of the training rows, so that their unit does not matter.
+        own_losses: By label, the function that takes the place of its task's loss.
+        corrected: Whether scores undo the sampling of the log, as those of a saved model do.
     """
 
     def __init__(
@@ -57,50 +41,148 @@ class Objective:
         scales: Sequence[Sequence[float]],
         mean_weight: float = 1,
         device: torch.device | None = None,
+        own_losses: Mapping[str, OwnLoss] | None = None,
+        corrected: bool = False,
     ) -> None:
-        self.labels, self._mean_weight = [task.column for task in tasks], mean_weight
+        self.labels, self.outputs = [task.column for task in tasks], len(scales)
+        self.spans, self._mean_weight, self._own = spans_of(tasks), mean_weight, own_losses or {}
         both = torch.tensor(scales, dtype=torch.float64, device=device)
-        self._center, self._spread = both.unbind(1)
-        self._groups = []
-        for place, task in enumerate(tasks):
-            alike = [type(x) is type(task) and x.options == task.options for x in tasks]
-            if alike.index(True) == place:
-                members = torch.tensor(alike, device=device)
-                places = torch.tensor([n for n, is_in in enumerate(alike) if is_in], device=device)
-                self._groups.append(_Group(task, places, members, *both[places].unbind(1)))
+        shifts = [task.correction * corrected for task in tasks for _ in range(task.outputs)]
+        self._center, self._spread = both[:, 0] + both.new_tensor(shifts), both[:, 1]
+        self._parts = []
+        for number, task in enumerate(tasks):
+            alike = [n for n, other in enumerate(tasks) if n == number or self._share(task, other)]
+            if alike[0] == number:
+                numbers = [x for n in alike for x in range(self.outputs)[self.spans[n]]]
+                places = torch.tensor(numbers, device=device)
+                own = self._center[places], self._spread[places]
+                self._parts.append(_Part(task, len(alike), places, *own))
+        self._order = torch.cat([part.places for part in self._parts]).argsort()
 
-    def scores(self, outputs: torch.Tensor) -> torch.Tensor:
+    def _share(self, task: Task[Any], other: Task[Any]) -> bool:
+        is_plain = task.outputs == 1 and task.column not in self._own
+        return is_plain and type(other) is type(task) and other.options == task.options
+
+    def by_label(self, values: Tensor) -> dict[str, Tensor]:
+        """A label with one output gets `[rows]`."""
+        if self.outputs == len(self.labels):
+            return dict(zip(self.labels, values.unbind(1), strict=True))
+        return {
+            x: values[:, own].squeeze(1) for x, own in zip(self.labels, self.spans, strict=True)
+        }
+
+    def scores(self, outputs: Tensor) -> Tensor:
         """They are float64, because in float32 every logit above 17 would become exactly 1."""
         scaled = torch.addcmul(self._center, outputs.detach().double(), self._spread)
-        first, *others = self._groups
-        scores = first.task.link(scaled)
-        for group in others:
-            scores = group.task.link(scaled).where(group.members, scores)
-        return scores
+        return self._joined([part.task.link(*self._of(part, scaled)) for part in self._parts])
+
+    def _of(self, part: _Part, *tensors: Tensor) -> list[Tensor]:
+        return [x if len(self._parts) == 1 else x.index_select(1, part.places) for x in tensors]
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1).index_select(1, self._order)
 
     def loss(
-        self, outputs: torch.Tensor, labels: torch.Tensor, row_weights: torch.Tensor | None
-    ) -> torch.Tensor:
+        self,
+        outputs: Tensor,
+        labels: Tensor,
+        row_weights: Tensor | None,
+        groups: Tensor | None = None,
+    ) -> Tensor:
         """Give the mean over rows and labels. A missing label, which is NaN, adds nothing."""
-        return self._loss(outputs, labels.nan_to_num(), self._weights(labels, row_weights))
+        return self.mean_loss(outputs, *self.known(labels, row_weights), groups)
 
-    def of_rows(self, labels: torch.Tensor, row_weights: torch.Tensor | None) -> "RowsLoss":
-        return RowsLoss(self._loss, labels.nan_to_num(), self._weights(labels, row_weights))
-
-    def _weights(self, labels: torch.Tensor, row_weights: torch.Tensor | None) -> torch.Tensor:
+    def known(self, labels: Tensor, row_weights: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Give the labels and their weights, with both 0 where a label is missing."""
         weights = (~labels.isnan()).float()
         if row_weights is not None:
             weights *= row_weights[:, None] / self._mean_weight
-        return weights
+        return labels.nan_to_num(), weights
 
-    def _loss(
-        self, outputs: torch.Tensor, labels: torch.Tensor, weights: torch.Tensor
-    ) -> torch.Tensor:
-        tensors = outputs, labels, weights
-        if len(self._groups) == 1:
-            return self._groups[0].task.loss(*tensors, self._center, self._spread)
+    def mean_loss(
+        self, outputs: Tensor, labels: Tensor, weights: Tensor, groups: Tensor | None
+    ) -> Tensor:
+        terms = []
+        for part in self._parts:
+            task, tensors = part.task, (*self._of(part, outputs, labels, weights), *part[3:])
+            if (own := self._own.get(task.column)) is None:
+                loss = task.grouped_loss(*tensors, groups=groups)
+            else:
+                loss = _users_loss(task, own, *tensors, groups=groups)
+            share = task.weight * part.labels / len(self.labels)
+            terms.append(loss if share == 1 else loss * share)
+        return terms[0] if len(terms) == 1 else torch.stack(terms).sum()
+
+    def curvatures(
+        self, outputs: Tensor, labels: Tensor, weights: Tensor, groups: Tensor | None
+    ) -> Tensor:
+        """They are of the sum over rows and labels, and always of the tasks' usual losses."""
         parts = []
-        for task, places, _, center, spread in self._groups:
-            own, known, weighted = (tensor.index_select(1, places) for tensor in tensors)
-            parts.append(len(places) * task.loss(own, known, weighted, center, spread))
-        return torch.stack(parts).sum() / len(self.labels)
+        for part in self._parts:
+            tensors = *self._of(part, outputs, labels, weights), *part[3:]
+            own = part.task.curvatures(*tensors, groups=groups)
+            parts.append(own * (part.task.weight * part.labels))
+        return self._joined(parts)
+
+
+def _users_loss(
+    task: Task[Any], function: OwnLoss, *tensors: Tensor, groups: Tensor | None
+) -> Tensor:
+    outputs, labels, weights, center, spread = tensors
+    counts = weights[:, 0] > 0
+    given = [x[counts].squeeze(1) for x in (center.float() + outputs * spread.float(), labels)]
+    losses = function(
+        *given, *([groups[counts]] if task.is_listwise and groups is not None else [])
+    )
+    if not isinstance(losses, Tensor) or losses.shape != given[0].shape[:1]:
+        got = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+        raise UserError(
+            f"The loss {task.own_loss!r} gave {got}. Return a tensor with each row's loss, of "
+            f'shape {list(given[0].shape[:1])}, as with reduction="none".'
+        )
+    if outputs.requires_grad and not losses.requires_grad:
+        raise UserError(f"The loss {task.own_loss!r} has no gradient. Write it in PyTorch.")
+    return (losses * weights[counts, 0]).sum().float() / len(outputs)
+
+
+class RowsLoss:
+    """The loss of some fixed rows, for what is fitted by Newton's method and not by the loop.
+
+    Args:
+        usual: For an objective with losses of the user's own, the same without them. Such a loss
+            may have no curvature, so it borrows the usual one, scaled to the size of its gradient.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        labels: Tensor,
+        row_weights: Tensor | None,
+        groups: Tensor | None,
+        usual: Objective | None = None,
+    ) -> None:
+        self._objective, self._given = objective, (*objective.known(labels, row_weights), groups)
+        self._count, self._stiffness = len(labels) * len(objective.labels), torch.ones(1)
+        if usual is not None:
+            own, plain = (self._gradients(x, torch.zeros_like(labels)) for x in (objective, usual))
+            self._stiffness = (own.norm(dim=0) + 1e-12) / (plain.norm(dim=0) + 1e-12)
+
+    def _gradients(self, objective: Objective, outputs: Tensor) -> Tensor:
+        with torch.enable_grad():
+            total = objective.mean_loss(outputs.requires_grad_(), *self._given) * self._count
+            return torch.autograd.grad(total, outputs)[0]
+
+    def derivatives(self, outputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Give `[rows, outputs, 2]`: the gradient and the curvature of each entry's own loss."""
+        gradients = self._gradients(self._objective, torch.from_numpy(outputs))
+        curvatures = self._objective.curvatures(torch.from_numpy(outputs), *self._given)
+        return np.stack([gradients.numpy(), (curvatures * self._stiffness).numpy()], 2)
+
+    def by_label(self, outputs: NDArray[np.float32]) -> NDArray[np.float64]:
+        """Give, for each output, its label's sum over the rows."""
+        (labels, weights, groups), sums = self._given, np.empty(outputs.shape[1])
+        for span in self._objective.spans:
+            (mask := torch.zeros(len(sums)))[span] = 1
+            given = torch.from_numpy(outputs), labels, weights * mask, groups
+            sums[span] = float(self._objective.mean_loss(*given)) * self._count
+        return sums

@@ -75,5 +75,5 @@ class Regression(Task[RegressionOptions]):
         errors = outputs - ((labels - center) / spread).float()
         return (weights * errors.square() / 2).mean()
 
-    def beats_constant(self, metrics: Mapping[str, float]) -> bool:
+    def beats_constant(self, metrics: Mapping[str, float], constant: Mapping[str, float]) -> bool:
         return metrics["r2"] > 0

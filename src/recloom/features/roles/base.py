@@ -32,7 +32,7 @@ class Embedding(NamedTuple):
 class Encoded(NamedTuple):
     """A column's part of some rows. `ids` and `lists` are in the order of its embeddings."""
 
-    numbers: Sequence[Floats] = ()
+    numbers: Sequence[Floats] | NDArray[Any] = ()
     ids: Sequence[Integers] = ()
     lists: Sequence[tuple[Integers, Integers]] = ()  # Each is all its ids, and each row's length.
     weights: Sequence[Floats] = ()  # There is one for each id of each list that `is_weighted`.
@@ -56,6 +56,8 @@ class Role(Kind[OptionsT]):
         merges: Whether `counted` and `merge` cover what `count` gathers. If not, one rank reads.
         takes_sample: Whether `learn` needs a sample of the training rows.
         saved_under: The part of encoder.json that holds the `state`.
+        is_content: Whether it is inferred only with `data.infer_content`.
+        keeps: Whether what `count` gives is used. A side table's columns are encoded from that.
     """
 
     becomes: ClassVar[str]
@@ -65,6 +67,8 @@ class Role(Kind[OptionsT]):
     merges: ClassVar[bool] = False
     takes_sample: ClassVar[bool] = False
     saved_under: ClassVar[str] = "states"
+    is_content: ClassVar[bool] = False
+    keeps = True
 
     def __init__(
         self, column: str, options: OptionsT, settings: EncodingSettings, tables: Tables
@@ -122,6 +126,11 @@ class Role(Kind[OptionsT]):
     @property
     def table(self) -> str:
         """The entry of `tables` that this column reads, if any."""
+        return ""
+
+    @property
+    def describes(self) -> str:
+        """This is a column of ids, if any, whose new ids the model should know by this one."""
         return ""
 
     def start(self, earlier: Self | None, roles: Mapping[str, "Role[Any]"], refit: bool) -> None:

@@ -14,6 +14,8 @@ ROLES: Catalog[Role[Any]] = Catalog(
     "recloom.features.roles.numbers:Number",
     "recloom.features.roles.times:Time",
     "recloom.features.roles.lists:List",
+    "recloom.features.roles.text:Text",
+    "recloom.features.roles.vectors:Vector",
     "recloom.features.roles.ignored:Ignored",
 )
 

@@ -16,8 +16,8 @@ class Ignored(Role[Section]):
     is_input = False
     precedence = 0  # A constant or a row number would also pass for a number.
     inferred_for = (
-        "Constant columns, row numbers, pandas indexes, text that differs in nearly every row, "
-        "maps, lists of records, lists of fractions"
+        "Constant columns, row numbers, pandas indexes, ids that differ in nearly every row, "
+        "maps, lists of records, lists of fractions whose lengths vary"
     )
     becomes = "Nothing"
     examples = ("the same",)
@@ -32,8 +32,6 @@ class Ignored(Role[Section]):
 
     @classmethod
     def guess_declared(cls, sample: ColumnSample) -> Guess | None:
-        if sample.declared == "numbers":
-            return Guess(cls.name, "lists of fractions are not supported")
         return cls.guess(sample)
 
     def read(self, chunk: Chunk) -> None:

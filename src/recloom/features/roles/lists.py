@@ -22,6 +22,7 @@ from recloom.features.sample import ColumnSample, distinct, share
 
 INLINE = ":"
 _SEPARATORS = "|;,^ "
+_FRACTIONS = "lists of fractions are read only as vectors"
 _DATE = r"^(\d\d?[ ,;]+\d\d?[ ,;]+(19|20)\d\d|(19|20)\d\d[ ,;]+\d\d?[ ,;]+\d\d?)$"
 _WEIGHTED = r"^[^:]+:-?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _HISTORY_NAME = re.compile(r"\b(hist|seq|prev|past|recent|last|click|view|watch|bought|seen)")
@@ -68,6 +69,8 @@ class List(Lookup[ListOptions]):
 
     @classmethod
     def guess_declared(cls, sample: ColumnSample) -> Guess | None:
+        if sample.declared == "numbers":
+            return Guess(Ignored.name, _FRACTIONS)
         if sample.declared not in ("list", "weighted list"):
             return None
         weights = {"weights": INLINE} if sample.declared == "weighted list" else {}
@@ -83,7 +86,7 @@ class List(Lookup[ListOptions]):
     @classmethod
     def _of_ids(cls, ids: pa.Array, reason: str, separator: str) -> Guess:
         if share(ids, r"^-?\d*\.\d") and share(ids, NUMBER_PATTERN) == 1:
-            return Guess(Ignored.name, "lists of fractions are not supported")
+            return Guess(Ignored.name, _FRACTIONS)
         return Guess(cls.name, reason, {"separator": separator})
 
     @classmethod

@@ -9,32 +9,34 @@ import torch
 from recloom import metrics
 from recloom.features.encoder import Encoder
 from recloom.features.quantiles import Floats
-from recloom.features.rows import Integers, Rows
+from recloom.features.rows import Integers, Stored
 from recloom.features.sampling import shuffled
 from recloom.tasks.base import Task
 
-_CELLS, _MIN_ROWS = 1_000_000, 40
+_CELLS, _MIN_ROWS, _MOST_OUTPUTS = 1_000_000, 40, 32
 
 
 class Leak(NamedTuple):
     column: str
-    task: Task[Any]
-    headline: float
+    label: str
+    measured: str
 
 
-def find_leaks(encoder: Encoder, rows: Rows, tasks: Sequence[Task[Any]]) -> list[Leak]:
+def find_leaks(encoder: Encoder, rows: Stored, tasks: Sequence[Task[Any]]) -> list[Leak]:
     """Each value's average label on half of some rows is taken to predict the other half."""
     count = min(len(rows), max(_CELLS // len(encoder.features), 4_000), 50_000)
     sample = rows.sample(count).take(shuffled(np.arange(count), count, (0,)))
     inputs = [*sample.ids.T, *(np.diff(offsets) for _, offsets in sample.lists)]
     codes = [np.unique(ids, return_inverse=True)[1] for ids in inputs]
     leaks: list[Leak] = []
-    for task, values in zip(tasks, sample.labels.T, strict=True):
+    owners = [task for task in tasks for _ in range(task.outputs)]
+    for task, values in zip(owners[:_MOST_OUTPUTS], sample.labels.T, strict=False):
         labels = values[known := ~np.isnan(values)].astype(np.float64)
         held = labels[len(labels) // 2 :]
         if len(labels) < _MIN_ROWS or not task.can_judge(held):
             continue
-        judge = metrics.MetricSet([metrics.Task("label")], [task.headline])
+        name, title = task.leak_metric or (task.headline, task.metrics[task.headline])
+        judge = metrics.MetricSet([metrics.Task("label")], [name])
         best: dict[str, float] = {}
         for feature, own in zip(encoder.features.values(), codes, strict=True):
             predicted = _predict_second_half(own[known], labels)
@@ -43,8 +45,8 @@ def find_leaks(encoder: Encoder, rows: Rows, tasks: Sequence[Task[Any]]) -> list
             [headline] = judge.compute(local=True).values()
             if headline >= max(task.leak_limit, best.get(feature.column, 0)):
                 best[feature.column] = headline
-        leaks += [Leak(column, task, headline) for column, headline in best.items()]
-    return leaks
+        leaks += [Leak(column, task.column, f"{title} {x:.3f}") for column, x in best.items()]
+    return list({leak[:2]: leak for leak in leaks}.values())
 
 
 def _predict_second_half(codes: Integers, labels: Floats) -> Floats:

@@ -9,8 +9,10 @@ from recloom.artifact.manifest import RunManifest, damaged_error, is_bundle, rea
 from recloom.artifact.mirror import local_copy
 from recloom.artifact.run_folder import is_run
 from recloom.artifact.stored import StoredModel
+from recloom.data.files import expand
 from recloom.data.settings import Section
 from recloom.errors import UserError, suggest
+from recloom.features.added import table_file
 from recloom.features.kinds import Kind
 from recloom.features.roles.ignored import Ignored
 from recloom.job.config.reading import (
@@ -25,7 +27,7 @@ from recloom.job.config.stages import (
     ScoringConfig,
     StoredConfig,
 )
-from recloom.tasks.catalog import TASKS
+from recloom.tasks.catalog import OF_EVERY_KIND, TASKS
 
 # Each stands for itself and for all the keys under it.
 _FREE_ON_RESUME = (
@@ -61,9 +63,20 @@ def job_config(
     for dotted in RunManifest.read(local_copy(config.training.init_from)).auto:
         title, _, key = dotted.partition(".")
         base.get(title, {}).pop(key, None)
+    for number, join in enumerate(earlier.data.joins):
+        if not _is_there(join.file):  # The earlier run has a copy.
+            copy = local_copy(config.training.init_from) / table_file(number)
+            base["data"]["joins"][number] = join.for_file(str(copy)).model_dump()
     if config.data.valid:
         del base["data"]["split_by"]
     return read_config(path, assignments, flags, base)
+
+
+def _is_there(file: str) -> bool:
+    try:
+        return bool(expand([file]))
+    except UserError:
+        return False
 
 
 def stored_config(folder: Path) -> StoredConfig:
@@ -96,7 +109,8 @@ def scoring_config(
 
 def as_scoring_config(config: JobSections) -> ScoringConfig:
     values = config.model_dump(include=set(ScoringConfig.model_fields))
-    values["data"] |= {"train": [], "valid": []}
+    joins = [x | {"file": table_file(n)} for n, x in enumerate(values["data"]["joins"])]
+    values["data"] |= {"train": [], "valid": [], "joins": joins}
     return ScoringConfig.model_validate(values)
 
 
@@ -105,8 +119,8 @@ def check_resumable(
 ) -> None:
     fix = "Restore that, or start a new run from this one's model with --init-from."
     stored, saved = stored_config(folder), RunManifest.read(folder).data
-    for part, title in (("train", "training"), ("valid", "validation")):
-        if (then := saved.get(part)) is None:
+    for part, title in (("train", "training"), ("valid", "validation"), ("joins", "joined")):
+        if (then := saved.get(part, {} if part == "joins" else None)) is None:
             raise damaged_error(folder, f"{layout.RUN_MANIFEST} does not list the files")
         if len(now := digests[part]) != len(then):
             raise UserError(
@@ -171,6 +185,10 @@ def _flat(config: JobSections) -> dict[tuple[str, ...], Any]:
     for title, name, kind, options in entries:
         flat[title, name] = kind.describe(options)
         flat |= {(title, name, key): getattr(options, key) for key in kind.spelling}
+    for name, label in config.labels.items():
+        flat |= {("labels", name, key): getattr(label, key) for key in OF_EVERY_KIND}
+    # Side tables may move as the other files may, since their contents are compared.
+    flat["data", "joins"] = [x.model_dump(exclude={"file"}) for x in config.data.joins]
     return flat
 
 

@@ -14,9 +14,10 @@ from recloom.data.settings import ReadSettings
 from recloom.errors import UserError, suggest
 from recloom.features.kinds import Catalog, in_words
 from recloom.features.roles.catalog import ROLES, Column
+from recloom.features.settings import Join
 from recloom.job.config.sections import RunSettings
 from recloom.job.config.stages import CONFIG_VERSION, SECTIONS, Config, ModelSections
-from recloom.tasks.catalog import TASKS, Label
+from recloom.tasks.catalog import OF_EVERY_KIND, TASKS, Label
 
 Key = tuple[str, ...]
 MAX_DEPTH = 32
@@ -118,6 +119,9 @@ def warn_of_unused_options(config: ModelSections, known: ModelSections | None = 
             if not is_read or (known and getattr(known, title)[name] == entry):
                 continue
             given = entry.model_dump(exclude_defaults=True, exclude={main})
+            if title == "labels":
+                read = [*OF_EVERY_KIND, *["decimal"] * kind.reads_numbers(entry)]
+                given = {key: value for key, value in given.items() if key not in read}
             for key in sorted(given.keys() - kind.Options.model_fields.keys()):
                 takers = in_words(x.name for x in catalog.values() if key in x.Options.model_fields)
                 warnings.warn(
@@ -145,6 +149,11 @@ def _read_file(path: Path) -> dict[str, Any]:
     for key in ("train", "valid"):
         if isinstance(data, dict) and isinstance(files := data.get(key), list):
             data[key] = [_beside(path, f) if isinstance(f, str) else f for f in files]
+    joins = data.get("joins") if isinstance(data, dict) else None
+    for number, join in enumerate(joins) if isinstance(joins, list) else ():
+        join = {"file": join} if isinstance(join, str) else join
+        if isinstance(join, dict) and isinstance(join.get("file"), str):
+            joins[number] = join | {"file": _beside(path, join["file"])}  # type: ignore[index]
     for title, key in (("training", "init_from"), ("run", "cache_dir")):
         section = values.get(title)
         if isinstance(section, dict) and isinstance(folder := section.get(key), str) and folder:
@@ -170,7 +179,8 @@ def _parse_assignment(assignment: str) -> tuple[Key, Any]:
     section = _BY_COLUMN[key[0]][0] if key[0] in _BY_COLUMN else SECTIONS.get(key[0])
     field = section.model_fields.get(key[-1]) if section else None
     # Such as a folder named 2024-01-05.
-    return key, text if field and field.annotation is str and not isinstance(value, str) else value
+    is_text = field and field.annotation in (str, *[str | list[str]] * (type(value) is not list))
+    return key, text if is_text and not isinstance(value, str) else value
 
 
 def _parse_key(text: str) -> Key:
@@ -203,6 +213,9 @@ def _explain(problems: Sequence[Mapping[str, Any]]) -> str:
     place = tuple(map(str, problem["loc"]))
     if place[:2] == ("run", "hooks"):
         return f"run.hooks must be a list of hooks. {RunSettings.model_fields['hooks'].description}"
+    if place[:2] == ("data", "joins"):
+        where, keys = ".".join(x for x in place if not x.isdecimal()), in_words(Join.model_fields)
+        return f"{where}: {problem['msg']}. Each join has a file, and its keys can be {keys}."
     if problem["type"] == "extra_forbidden":
         return _unknown_key(place, problem["input"])
     place = place[:3] if place[0] in _BY_COLUMN else place[:2]

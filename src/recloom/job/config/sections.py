@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, ValidationInfo, create_model, field_validator, model_validator
 
 from recloom.data.settings import ReadSettings, Section
-from recloom.features.settings import EncodingSettings, SplitSettings, TargetSettings
+from recloom.features.settings import AddedSettings, EncodingSettings, SplitSettings, TargetSettings
 from recloom.models.catalog import DEFAULT_MODEL, MODELS
 from recloom.models.spec import Setting
 
@@ -25,7 +25,9 @@ class _FileSettings(Section):
     """Validation files. With none, rows are held out of `train`."""
 
 
-class DataSettings(EncodingSettings, ReadSettings, SplitSettings, TargetSettings, _FileSettings):
+class DataSettings(
+    EncodingSettings, ReadSettings, SplitSettings, AddedSettings, TargetSettings, _FileSettings
+):
     """Pydantic lists the keys of the last base first."""
 
     @property
@@ -224,7 +226,7 @@ class RunSettings(Section):
 
 class MetricsSettings(Section):
     extra: list[str] = Field(default=[])
-    """Metrics to report beside the usual ones, such as "auprc"."""
+    """Metrics to report beside the usual ones, such as "auprc", or "module:name"."""
     mode: Literal["fused_tasks_and_states", "fused_tasks", "unfused"] = "fused_tasks_and_states"
     """fused_tasks_and_states, fused_tasks or unfused; the values are the same."""
     train_window: CountOrOff = 0

@@ -27,11 +27,12 @@ from recloom.job.config.sections import (
     TrainingSettings,
 )
 from recloom.tasks.base import Task
-from recloom.tasks.catalog import Label
+from recloom.tasks.catalog import TASKS, Label
 
 CONFIG_VERSION = 2
 # In a config of version 1, each newer key takes the value that gives that release's behaviour.
 RELEASED_FEATURES = {"sort_columns": False, "numbers_as_ids": False, "min_recurrence": 0.0}
+RELEASED_FEATURES |= {"infer_content": False}
 _AS_IN_VERSION_1: dict[str, dict[str, Any]] = {
     "data": {**RELEASED_FEATURES, "id_spelling": 1, "refit": False},
     "model": {"name": "dcn", "dim": 16, "hidden": [128, 64], "dropout": 0.3, "init_scale": 0.01}
@@ -95,6 +96,10 @@ class KnownModel(ModelSections):
     @property
     def tasks(self) -> list[Task[Any]]:
         return [self.labels[name].task(name) for name in self.data.labels]
+
+    @property
+    def is_listwise(self) -> bool:
+        return any(TASKS[label.kind].is_listwise for label in self.labels.values())
 
     @property
     def targets(self) -> TargetReader:

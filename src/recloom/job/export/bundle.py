@@ -1,5 +1,6 @@
 """Exporting a run as a bundle: all that scoring needs, and nothing else."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +14,12 @@ from recloom.artifact.bundle import describe_bundle, vouch_again, writing_bundle
 from recloom.artifact.manifest import RunManifest
 from recloom.artifact.run_folder import read_sample
 from recloom.embedding import quantize
-from recloom.errors import UserError
+from recloom.errors import UserError, require_extra
 from recloom.features.rows import Rows
+from recloom.features.text_vectors import encoded_columns
+from recloom.job.config.stages import ScoringConfig
 from recloom.job.config.writing import config_text
-from recloom.job.export import onnx_graph
+from recloom.job.export import onnx_graph, text_graph
 from recloom.job.metrics import JobMetrics
 from recloom.job.scoring.saved import SavedModel
 
@@ -33,14 +36,17 @@ class Exported:
     metrics: dict[str, tuple[float, float]]  # Each has the run's value, and the bundle's.
     run_bytes: int  # These two count the weights alone.
     bundle_bytes: int
+    users: int | None  # The bundle holds the histories of so many.
 
 
-def export(run: Path, out: Path, bits: int | None, onnx: bool, trust_code: bool) -> Exported:
+def export(
+    run: Path, out: Path, bits: int | None, onnx: bool, trust_code: bool, joins: Sequence[str] = ()
+) -> Exported:
     """`out` appears only once its scores have been checked."""
     RunManifest.read(run)
     if onnx:
-        onnx_graph.require_packages()
-    saved, rows = SavedModel(run, trust_code=trust_code), read_sample(run)
+        require_extra("--onnx", "onnx", *onnx_graph.PACKAGES)
+    saved, rows = SavedModel(run, trust_code=trust_code, joins=joins), read_sample(run)
     with writing_bundle(out) as folder:
         _write(saved, folder, bits)
         bundle, spreads = SavedModel(folder, announce=False), np.array(saved.encoder.scales)[:, 1]
@@ -58,7 +64,9 @@ def export(run: Path, out: Path, bits: int | None, onnx: bool, trust_code: bool)
         sizes = [model.stored.weights_file().stat().st_size for model in (saved, bundle)]
     was, now = (_headlines(saved, each, rows) for each in outputs)
     headlines = {name: (was[name], now[name]) for name in was}
-    return Exported(len(rows), difference, onnx_difference, headlines, *sizes)
+    histories = saved.preprocessor.added.histories
+    users = None if histories is None else len(histories.events.user_ids)
+    return Exported(len(rows), difference, onnx_difference, headlines, sizes[0], sizes[1], users)
 
 
 def _write(saved: SavedModel, folder: Path, bits: int | None) -> None:
@@ -67,7 +75,19 @@ def _write(saved: SavedModel, folder: Path, bits: int | None) -> None:
     except ValueError as error:
         raise UserError(str(error)) from None
     tensor_file.write(folder / layout.WEIGHTS, model.state_dict(), {})
-    describe_bundle(folder, saved.stored, config_text(saved.config), bits)
+    saved.preprocessor.added.save(folder, saved.config.columns)
+    for name, revision in set(encoded_columns(saved.config.columns).values()):
+        text_graph.write(name, revision, folder)
+    describe_bundle(folder, saved.stored, config_text(_without_paths(saved.config)), bits)
+
+
+def _without_paths(config: ScoringConfig) -> ScoringConfig:
+    """An encoder's folder means nothing elsewhere, and the bundle has the encoder itself."""
+    values = config.model_dump()
+    for name, (encoder, _) in encoded_columns(config.columns).items():
+        if Path(encoder).is_absolute():
+            values["columns"][name]["encoder"] = Path(encoder).name
+    return ScoringConfig.model_validate(values)
 
 
 def _require(what: str, difference: float, tolerance: float) -> None:
@@ -80,11 +100,10 @@ def _require(what: str, difference: float, tolerance: float) -> None:
 
 
 def _headlines(saved: SavedModel, outputs: torch.Tensor, rows: Rows) -> dict[str, float]:
-    tasks = saved.config.tasks
-    judge = JobMetrics({task.column: [task.headline] for task in tasks})
-    scores, labels, logits = (
-        dict(zip(saved.objective.labels, values.unbind(1), strict=True))
-        for values in (saved.objective.scores(outputs), torch.tensor(rows.labels), outputs)
-    )
-    judge.update(scores, labels, logits=logits, weights=torch.tensor(rows.weights.prod(1)))
-    return judge.compute()
+    judge = JobMetrics({task: [task.headline] for task in saved.config.tasks})
+    values = saved.objective.scores(outputs), torch.tensor(rows.labels), outputs
+    scores, labels, logits = map(saved.objective.by_label, values)
+    weights, groups = torch.tensor(rows.weights.prod(1)), torch.tensor(rows.groups.sum(1))
+    judge.update(scores, labels, logits=logits, weights=weights, groups=groups)
+    results = judge.compute()
+    return {key: results[key] for x in saved.config.tasks for key in [f"{x.column}/{x.headline}"]}

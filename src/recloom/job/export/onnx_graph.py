@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib.util
 import logging
 import warnings
 from collections.abc import Collection, Iterator
@@ -21,16 +20,11 @@ from recloom.errors import UserError
 from recloom.features.rows import Rows
 from recloom.job.scoring.saved import SavedModel
 
-_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _CHECKED_AT_ONCE = 256
 # By feature, this has [rows] ids, or [rows, width] ids padded with -1, and then any weights.
 _Padded = dict[Any, torch.Tensor]
 _WEIGHTS = "weights"
-
-
-def require_packages() -> None:
-    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise UserError(f"--onnx needs the 'onnx' extra. Run: pip install {' '.join(missing)}")
 
 
 class _Table(nn.Module):
@@ -131,7 +125,7 @@ def write(saved: SavedModel, path: Path) -> None:
     shape, rows = saved.encoder.shape, torch.export.Dim("rows")
     examples = {
         "numbers": torch.zeros(5, shape.numbers),
-        "ids": torch.zeros(5, len(shape.features) - len(shape.lists), dtype=torch.int64),
+        "ids": torch.zeros(5, shape.singles, dtype=torch.int64),
     }
     examples = {name: example for name, example in examples.items() if example.numel()}
     sizes = {name: {0: rows} for name in examples}
@@ -142,33 +136,45 @@ def write(saved: SavedModel, path: Path) -> None:
             examples[f"weights{number}"] = torch.ones(5, 7)
             sizes[f"weights{number}"] = sizes[f"list{number}"]
     try:
-        with _quietly():
-            program = torch.onnx.export(
-                _Graph(saved).eval(),
-                (),
-                kwargs={"inputs": examples},
-                input_names=list(examples),
-                output_names=["scores"],
-                dynamic_shapes={"inputs": sizes},
-                opset_version=18,
-                dynamo=True,
-                verbose=False,
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        program = exported(
+            _Graph(saved), {"inputs": examples}, {"inputs": sizes}, [*examples], "scores"
+        )
+    except ValueError as error:
         raise UserError(
-            f"The model cannot be put in ONNX: {cause}. It may use `sparse` only by passing it to "
+            f"The model cannot be put in ONNX: {error}. It may use `sparse` only by passing it to "
             "its embeddings, and may not branch on values. Change it, or drop --onnx."
         ) from None
-    assert program is not None
     if any(x.shape is None or isinstance(x.shape[0], int) for x in program.model.graph.inputs):
         raise UserError(
             "The model's graph would take only one batch size. Write x.shape[0] where it has "
             "len(x), or drop --onnx."
         )
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
     program.save(path)
+
+
+def exported(
+    module: nn.Module, examples: dict[str, Any], sizes: Any, inputs: list[str], output: str
+) -> torch.onnx.ONNXProgram:
+    """A `ValueError` says in one line why it cannot be done."""
+    try:
+        with _quietly():
+            program = torch.onnx.export(
+                module.eval(),
+                (),
+                kwargs=examples,
+                input_names=inputs,
+                output_names=[output],
+                dynamic_shapes=sizes,
+                opset_version=18,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise ValueError(str(error.__cause__ or error).strip().splitlines()[0]) from None
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # These are stack traces, with this machine's paths.
+    return program
 
 
 @contextlib.contextmanager

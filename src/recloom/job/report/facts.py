@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from recloom._io.files import write_text
 from recloom.features.dataset import Prepared
 from recloom.job.config.stages import SettledModel
 from recloom.job.model import table_dim
+from recloom.tasks.base import Task
 from recloom.train import Run
 from recloom.train.hooks.best import Mode, TracksBest
 
@@ -38,11 +40,13 @@ def data_facts(model: SettledModel, data: Prepared) -> dict[str, Any]:
 
 
 class BestCurves(TracksBest):
-    """Writes the best validation's metrics, and its ROC and calibration points for `tasks`."""
+    """Writes the best validation's metrics, and its ROC and calibration points or confusions."""
 
-    def __init__(self, path: Path, tasks: list[str], metric: str, mode: Mode) -> None:
+    def __init__(self, path: Path, tasks: Sequence[Task[Any]], metric: str, mode: Mode) -> None:
         super().__init__(metric, mode)
-        self._path, self._tasks = path, tasks
+        self._path, self._tasks = path, [x.column for x in tasks if x.gives_probabilities]
+        self._with_classes = [task.column for task in tasks if task.outputs > 1]
+        self._confusions: dict[str, NDArray[np.float64]] = {}  # A row is a true class.
         self._bins: dict[str, NDArray[np.float64]] = {}  # rows, positives and predictions
 
     def on_start(self, run: Run) -> None:
@@ -50,12 +54,17 @@ class BestCurves(TracksBest):
         run.claim(self._path)
 
     def on_phase_start(self, run: Run) -> None:
-        self._bins = {}
+        self._bins, self._confusions = {}, {}
 
     def on_step(self, run: Run) -> None:
         if run.phase != "valid" or (batch := run.last_batch) is None:
             return
         weights = batch.data.weights
+        for task in self._with_classes:
+            p, y = (values[task].cpu().double() for values in (batch.output, batch.target))
+            y = y.nan_to_num() * (1 if weights is None else weights.cpu()[:, None])
+            counts = y.T @ torch.eye(p.shape[1], dtype=p.dtype)[p.argmax(1)]
+            self._confusions[task] = self._confusions.get(task, 0) + counts.numpy()
         for task in self._tasks:
             # The batch is as the loader gave it, so its weights may be on another device.
             p, y = (values[task].cpu() for values in (batch.output, batch.target))
@@ -67,7 +76,7 @@ class BestCurves(TracksBest):
             self._bins[task] = self._bins.get(task, 0) + np.array(sums, np.float64)
 
     def _on_best(self, run: Run) -> None:
-        for bins in self._bins.values():
+        for bins in (*self._bins.values(), *self._confusions.values()):
             run.process_group.add_up(torch.from_numpy(bins))
         if run.rank:
             return
@@ -77,6 +86,7 @@ class BestCurves(TracksBest):
             "metrics": {name: x if math.isfinite(x) else None for name, x in run.metrics.items()},
             "roc": {task: _roc(bins) for task, bins in self._bins.items()},
             "calibration": {task: _calibration(bins) for task, bins in self._bins.items()},
+            "confusion": {task: counts.tolist() for task, counts in self._confusions.items()},
         }
         write_text(self._path, json.dumps(best) + "\n")
 

@@ -3,7 +3,7 @@
 import json
 import statistics
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
 from pathlib import Path
@@ -57,7 +57,9 @@ class _Report:
     def page(self) -> str:
         name = self._folder.resolve().name.encode(errors="replace").decode()
         style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
-        sections = (self._results, self._learning, self._curves, self._columns, self._speed)
+        sections: tuple[Callable[[], Iterator[str]], ...]
+        sections = (self._results, self._learning, self._curves, self._classes)
+        sections += (self._columns, self._speed)
         body = "\n".join(part for section in sections for part in section())
         return (
             '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
@@ -135,6 +137,17 @@ class _Report:
             ),
             paired=len(tasks) > 1,
         )
+
+    def _classes(self) -> Iterator[str]:
+        best = self._best or {}
+        for task, counts in best.get("confusion", {}).items():
+            classes = self._config.labels[task].model_dump()["classes"]
+            yield f"<h2>The classes of {escape(task)}</h2>"
+            yield _note("Each row is a true class, and each further column the likeliest one.")
+            aucs = (_fixed(best["metrics"][f"{task}/auc/{name}"]) for name in classes)
+            rows = zip(classes, aucs, counts, strict=True)
+            cells = ([name, auc, *(f"{x:,.0f}" for x in own)] for name, auc, own in rows)
+            yield _table(["Class", "AUC", *classes], cells)
 
     def _columns(self) -> Iterator[str]:
         tables = self._data["tables"]

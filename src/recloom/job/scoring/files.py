@@ -33,6 +33,7 @@ class FileScorer:
     def evaluate(self, files: Sequence[str]) -> dict[str, float]:
         """Give the number of "rows" that have a label, and each "<label>/<metric>"."""
         saved, config, count = self.saved, self.saved.config, 0
+        saved.import_metrics()
         metrics, reader = build_metrics(config), config.targets
         extra = dict.fromkeys(reader.columns, "for data.weight or data.group")
         for whole in self._chunks(files, extra | dict.fromkeys(config.labels, "to use as a label")):
@@ -54,7 +55,7 @@ class FileScorer:
     ) -> int:
         """Write the kept columns and the scores of each row, in order, and count the rows."""
         keep, saved = list(dict.fromkeys(keep)), self.saved
-        names = [f"{label}_score" for label in saved.config.data.labels]
+        names = [name for task in saved.config.tasks for name in task.score_names]
         if clash := set(keep) & set(names):
             raise UserError(f"--keep {min(clash)} has the name of a score column. Rename it.")
         batches = (
@@ -71,26 +72,38 @@ class FileScorer:
 
     def _chunks(self, files: Sequence[str], extra: dict[str, str]) -> Iterator[Chunk]:
         """Give the model's inputs and the `extra` columns, once every file has been checked."""
-        saved, manifest = self.saved, self.saved.stored.manifest
-        names = list(dict.fromkeys([*saved.encoder.columns, *extra]))
+        preprocessor, manifest = self.saved.preprocessor, self.saved.stored.manifest
+        inputs, added = (
+            preprocessor.columns,
+            {x for y in preprocessor.added.tables for x in y.columns},
+        )
         unread = [name for name in manifest.columns if name not in extra]
         whole = map(whole_rows, expand(files))  # A log's last row may be half written.
-        sources = sources_of(whole, saved.config.data, [*names, *unread])
+        expected = [*inputs, *extra, *unread, *preprocessor.optional]
+        sources = sources_of(whole, self.saved.config.data, expected)
         for source in sources:
-            absent = [name for name in saved.encoder.columns if name not in source.columns]
-            if source.omits_columns and 0 < len(absent) < len(saved.encoder.columns):
+            absent = [name for name in inputs if name not in source.columns]
+            if source.omits_columns and 0 < len(absent) < len(inputs):
                 warnings.warn(
                     f"{source.path} never has {absent}, so they are read as missing.", stacklevel=1
                 )
                 source.fill(absent)
             source.require_same_width(manifest.columns, manifest.headerless)
-            source.require(saved.encoder.columns, "for the model to read")
+            source.require(inputs, "for the model to read")
             for name, purpose in extra.items():
-                source.require([name], purpose)
+                source.require(preprocessor.needed_for([name]), purpose)
+            if twins := sorted(added.intersection(source.columns)):
+                warnings.warn(
+                    f"The model takes {twins} from its side table, and not from {source.path}. To "
+                    "give it newer values, pass --join.",
+                    stacklevel=1,
+                )
         for source in sources:
+            given = [name for name in preprocessor.optional if name in source.columns]
+            names = list(dict.fromkeys([*inputs, *preprocessor.needed_for(extra), *given]))
             for chunk in source.chunks(names, self.skipped):
-                if len(chunk := self.skipped.readable(chunk, saved.encoder.encode)):
-                    yield chunk
+                if len(chunk := self.skipped.readable(chunk, preprocessor.check)):
+                    yield preprocessor.with_columns(chunk, extra)
 
 
 def _write(batches: Iterator[pa.RecordBatch], out: Path, escape_formulas: bool) -> int:

@@ -1,10 +1,9 @@
 """Loading a trained model, from a run folder or a bundle."""
 
 import os
-import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,34 +13,34 @@ from numpy.typing import NDArray
 from torch import nn
 
 from recloom._torch import tensor_file
-from recloom.artifact.manifest import damaged_error, reading
+from recloom.artifact.manifest import damaged_error, is_bundle, reading
 from recloom.artifact.mirror import local_copy
 from recloom.artifact.stored import StoredModel
-from recloom.data.chunk import Chunk
 from recloom.embedding import quantize
 from recloom.embedding.kernels.interface import quantized_row_bytes
 from recloom.embedding.store.base import unallocated
 from recloom.errors import UserError
+from recloom.features.added import Encoders
 from recloom.features.encoder import Shape
-from recloom.features.rows import Rows, Targets
+from recloom.features.rows import Rows
 from recloom.job import trust
 from recloom.job.batches import SCORING_BATCH, Loader
 from recloom.job.config.continuing import scoring_config
 from recloom.job.config.stages import ScoringConfig
 from recloom.job.forward import outputs_of
+from recloom.job.importing import is_import_path, users_object
 from recloom.job.model import build_model, dense_shapes, table_dim, table_names
+from recloom.job.text_encoder import PretrainedEncoder
 from recloom.models.catalog import MODELS
+from recloom.serving.text_encoder import BundledEncoder
 from recloom.tasks.objective import Objective
 
 
 class _Process:
-    """The lock is here so that a model can be pickled, and so that a fork cannot leave it held."""
-
-    lock, has_model = threading.Lock(), False
+    has_model = False
 
     @classmethod
     def after_fork(cls) -> None:
-        cls.lock = threading.Lock()
         if cls.has_model:
             # A child has none of its parent's OpenMP threads, and would wait for them for ever.
             torch.set_num_threads(1)
@@ -57,12 +56,13 @@ def read_weights(stored: StoredModel) -> dict[str, torch.Tensor]:
 
 
 class SavedModel:
-    """A model with its encoder. It counts the ids that it encodes, and threads may share it.
+    """A model with its encoder. Threads may share it.
 
     Args:
         assignments, flags: How the rows to be scored are written, where that differs.
         trust_code: Whether the model's module may lie inside the folder.
         announce: Whether to say that a user's module is imported.
+        joins: Side tables to use in place of the stored ones.
     """
 
     def __init__(
@@ -73,12 +73,18 @@ class SavedModel:
         *,
         trust_code: bool = False,
         announce: bool = True,
+        joins: Sequence[str] = (),
     ) -> None:
         _Process.has_model = True
         self.stored = StoredModel(folder := local_copy(place))
         weights = read_weights(self.stored)
         self.config = config = scoring_config(self.stored, assignments, flags or {})
-        self.encoder = self.stored.encoder(config.columns, config.data)
+        encoders: Encoders = partial(PretrainedEncoder, None)
+        if is_bundle(folder):
+            encoders = partial(BundledEncoder, self.stored)
+        self.preprocessor = self.stored.preprocessor(config.columns, config.data, encoders, joins)
+        self.encoder, self.encode = self.preprocessor.encoder, self.preprocessor.encode
+        self._trust_code = trust_code
         _check_shapes(self.stored, config, self.encoder.shape, weights)
         if config.model.name in MODELS:
             with reading(folder):
@@ -87,9 +93,15 @@ class SavedModel:
             trust.announce(folder, [config.model.name] * announce)
             with trust.importing_for(folder, trust_code), _blaming(config.model.name):
                 self.model = self._built(weights)
-        self.objective = Objective(config.tasks, self.encoder.scales)
-        self._ids: Counter[str] = Counter()
-        self._unseen: Counter[str] = Counter()
+        self.objective = Objective(config.tasks, self.encoder.scales, corrected=True)
+
+    def import_metrics(self) -> None:
+        """Only evaluating needs the metrics of the user's own, so only that runs their code."""
+        paths = list(filter(is_import_path, self.config.metrics.extra))
+        trust.announce(self.stored.folder, paths)
+        with trust.importing_for(self.stored.folder, self._trust_code):
+            for path in paths:
+                users_object(path, "metrics.extra")
 
     def _built(self, weights: Mapping[str, torch.Tensor]) -> nn.Module:
         config, bits = self.config, self.stored.bits
@@ -100,53 +112,28 @@ class SavedModel:
         model.load_state_dict(weights)
         return model.eval()
 
-    def encode(self, chunk: Chunk, targets: Targets | None = None) -> Rows:
-        rows = self.encoder.encode(chunk, targets)
-        counts = self.encoder.count_unseen(rows)
-        with _Process.lock:
-            for column, (ids, unseen) in counts.items():
-                self._ids[column] += ids
-                self._unseen[column] += unseen
-        return rows
-
     def batches(self, rows: Rows) -> Loader:
         return Loader(rows, self.encoder.shape, SCORING_BATCH)
 
     def outputs(self, rows: Rows) -> torch.Tensor:
         _Process.has_model = True  # It may have come here by pickle.
-        tasks = len(self.objective.labels)
+        tasks = self.objective.outputs
         with torch.no_grad():
             return torch.cat([outputs_of(self.model, batch, tasks) for batch in self.batches(rows)])
 
     def scores(self, rows: Rows) -> NDArray[np.float64]:
         return self.objective.scores(self.outputs(rows)).numpy()
 
-    def unseen(self) -> dict[str, float]:
-        """Give, by column, the share of the ids so far that have no row of their own."""
-        with _Process.lock:
-            read = [column for column in self.config.columns if self._ids[column]]
-            return {column: self._unseen[column] / self._ids[column] for column in read}
-
-    def unfamiliar(self) -> dict[str, float]:
-        """Give the columns in which nearly every id so far was unknown, and that share.
-
-        Unless validation had a like share, the ids are probably spelt otherwise than in training.
-        """
-        shape, usual = self.encoder.shape, self.stored.manifest.unseen
-        return {
-            name: share
-            for name, share in self.unseen().items()
-            if self._ids[name] >= 20
-            and share > max(0.9, usual.get(name, 0) + 0.2)
-            and shape.table_rows[shape.features[name]] > 1
-        }
-
 
 def _check_shapes(
     stored: StoredModel, config: ScoringConfig, shape: Shape, weights: Mapping[str, torch.Tensor]
 ) -> None:
     """The settings decide how much is allocated, so they must be borne out by the weights."""
-    if len(shape.scales) != len(config.labels) or stored.bits not in (None, 4, 8):
+    if len(shape.scales) != sum(task.outputs for task in config.tasks) or stored.bits not in (
+        None,
+        4,
+        8,
+    ):
         raise damaged_error(stored.folder, "its labels or bits are not those of its weights")
     dim = table_dim(config.model, shape)
     width = quantized_row_bytes(dim, stored.bits) if stored.bits else dim

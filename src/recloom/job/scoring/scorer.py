@@ -5,15 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 
-from recloom.data.chunk import BadRows, Chunk
-from recloom.data.formats.objects import batches_of
+from recloom.data.chunk import BadRows
 from recloom.errors import UserError
+from recloom.features.given_rows import chunks_of
 from recloom.job.scoring.saved import SavedModel
-
-_CHUNK_ROWS = 1 << 16
 
 
 class Scorer:
@@ -27,6 +25,7 @@ class Scorer:
         settings: How the rows are written, where that differs from training, as in
             `{"columns.price.decimal": ","}`.
         trust_code: Allow the module of a model of your own to lie inside `path`.
+        joins: Newer side tables, as `--join` takes them.
     """
 
     def __init__(
@@ -35,8 +34,10 @@ class Scorer:
         settings: Mapping[str, Any] | None = None,
         *,
         trust_code: bool = False,
+        joins: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
-        self._saved = SavedModel(os.fspath(path), (), settings, trust_code=trust_code)
+        newer = [os.fspath(x) for x in ([joins] if isinstance(joins, str | os.PathLike) else joins)]
+        self._saved = SavedModel(os.fspath(path), (), settings, trust_code=trust_code, joins=newer)
 
     @property
     def labels(self) -> list[str]:
@@ -45,44 +46,35 @@ class Scorer:
     @property
     def columns(self) -> list[str]:
         """The columns that the model reads."""
-        return [name for name in self._saved.config.columns if name in self._saved.encoder.columns]
+        return [
+            name for name in self._saved.config.columns if name in self._saved.preprocessor.columns
+        ]
+
+    @property
+    def classes(self) -> dict[str, list[str]]:
+        """For each multiclass label, the class of each column of its scores."""
+        labels = self._saved.config.labels.items()
+        return {name: own for name, label in labels if (own := label.model_dump()["classes"])}
 
     def score(self, rows: Any) -> dict[str, NDArray[np.float64]]:
         """By label, each row's probability or, for regression, its amount.
+
+        A multiclass label has a column for each of its `classes`.
 
         Args:
             rows: A data frame, any Arrow table or stream, or a list of dicts. Columns that
                 the model does not read may be there or not.
         """
-        columns, first, parts = self.columns, 0, [np.empty((0, len(self.labels)))]
-        is_listed = isinstance(rows, Sequence)
-        for whole in batches_of(rows, columns, self._saved.config.data.id_spelling):
-            count, missing = (
-                len(rows) if is_listed else len(whole),
-                set(columns) - {*whole.column_names},
-            )
-            # A record is often null or absent as a whole, and its fields are then unknown.
-            if is_listed and whole.num_columns:
-                for name in [name for name in missing if "." in name]:
-                    whole, missing = whole.append_column(name, pa.nulls(count)), missing - {name}
-            if missing and (count or not (is_listed or whole.num_columns)):
-                raise UserError(
-                    f"The rows have no column {min(missing)!r} for the model to read. Add it, with "
-                    "None where a value is unknown."
-                )
-            for start in range(0, count, _CHUNK_ROWS):
-                parts.append(self._scores(whole.slice(start, _CHUNK_ROWS), first + start))
-            first += count
-        return dict(zip(self.labels, np.concatenate(parts).T.copy(), strict=True))
-
-    def _scores(self, batch: pa.RecordBatch, first: int) -> NDArray[np.float64]:
+        saved, parts = self._saved, [np.empty((0, self._saved.objective.outputs))]
+        optional, spelling = saved.preprocessor.optional, saved.config.data.id_spelling
         try:
-            return self._saved.scores(
-                self._saved.encode(Chunk(batch, lambda x: f"Row {first + x}"))
-            )
+            for chunk in chunks_of(rows, self.columns, optional, spelling):
+                parts.append(saved.scores(saved.encode(chunk)))
         except BadRows as error:  # No row can be skipped here.
             raise UserError(error.description) from None
+        by_label = saved.objective.by_label(torch.from_numpy(np.concatenate(parts)))
+        return {label: scores.numpy().copy() for label, scores in by_label.items()}
 
     def unseen(self) -> dict[str, float]:
         """By column, the share of the ids scored so far that have no row of their own."""
-        return self._saved.unseen()
+        return self._saved.preprocessor.unseen()

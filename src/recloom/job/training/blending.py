@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from recloom.features.forgetting import Forgetting, without_late_ids
-from recloom.features.rows import Chain, Rows
+from recloom.features.rows import Chain, Rows, gathered
 from recloom.job.batches import SCORING_BATCH, Loader
 from recloom.job.training.preparing import Ready
 from recloom.models.blend import Blend
@@ -22,13 +22,21 @@ _BEYOND_CHANCE = 9.0  # Four free numbers gain this much log-likelihood once in 
 
 
 def _judging_rows(ready: Ready) -> Rows:
-    return without_late_ids(ready.shape, ready.valid.sample(_JUDGING_ROWS))
+    valid = ready.valid
+    if not ready.config.is_listwise or len(valid) <= _JUDGING_ROWS:
+        return without_late_ids(ready.shape, valid.sample(_JUDGING_ROWS))
+    # Groups are hashes, so the lowest are a random choice of whole ones.
+    last = np.partition(groups := valid.groups[:, 0], _JUDGING_ROWS)[_JUDGING_ROWS]
+    return without_late_ids(ready.shape, gathered(valid, np.flatnonzero(groups <= last)))
 
 
 def _loss_of(ready: Ready, rows: Rows) -> RowsLoss:
-    objective = Objective(ready.config.tasks, ready.shape.scales, ready.mean_weight)
-    weights = torch.from_numpy(rows.weights[:, 0]) if rows.weights.shape[1] else None
-    return objective.of_rows(torch.from_numpy(rows.labels), weights)
+    tasks, extras = ready.config.tasks, (rows.weights, rows.groups)
+    weights, groups = (torch.from_numpy(x[:, 0]) if x.shape[1] else None for x in extras)
+    usual = Objective(tasks, ready.shape.scales, ready.mean_weight)
+    has_own = any(task.own_loss for task in tasks)
+    labels = torch.from_numpy(rows.labels)
+    return RowsLoss(ready.objective(), labels, weights, groups, usual if has_own else None)
 
 
 @contextlib.contextmanager
@@ -57,7 +65,7 @@ class GrowTrees(Hook):
     def on_start(self, run: Run) -> None:
         ready, group = self._ready, run.process_group
         is_new = not (run.resumed or ready.config.training.init_from)
-        if not (is_new and self._model.rounds and ready.train.ids.shape[1]):
+        if not (is_new and self._model.rounds and ready.shape.singles):
             return
         forest = Forest(ready.shape.numbers, len(ready.shape.scales))
         group.on_first(lambda: self._fit(forest))
@@ -100,8 +108,11 @@ class FitMix(Hook):
         self._model, self._shape, self._rows = model, ready.shape, _judging_rows(ready)
         self._loss = _loss_of(ready, self._rows)
         labels = self._rows.labels.T.astype(np.float64)
-        judges = zip(ready.config.tasks, labels, strict=True)
-        self._is_judged = np.array([task.can_judge(y[~np.isnan(y)]) for task, y in judges])
+        tasks = ready.config.tasks
+        self._labels = np.repeat(np.arange(len(tasks)), [task.outputs for task in tasks])
+        judges = zip(self._labels, labels, strict=True)
+        judged = [tasks[number].can_judge(y[~np.isnan(y)]) for number, y in judges]
+        self._is_judged = np.bincount(self._labels, judged)[self._labels] > 0
         self._is_warm = bool(ready.config.training.init_from)
 
     def on_phase_start(self, run: Run) -> None:
@@ -112,7 +123,7 @@ class FitMix(Hook):
             return  # The validation will say that training has diverged.
         present = mix[used := [*range(len(members)), len(mix) - 1]].cpu().numpy()
         with _one_thread():
-            fitted = fit_mix(members, self._loss.derivatives, self._loss.by_label)
+            fitted = fit_mix(members, self._loss.derivatives, self._loss.by_label, self._labels)
             if self._is_warm:
                 # Being fitted on the validation rows is no reason to beat the starting weights.
                 gains = self._losses(members, present) - self._losses(members, fitted)

@@ -10,6 +10,7 @@ from recloom.artifact.mirror import local_copy
 from recloom.artifact.stored import StoredModel
 from recloom.data.cache import Cache, discard, is_whole
 from recloom.data.pinning import digest, holding
+from recloom.features.added import HISTORIES
 from recloom.features.dataset import Dataset, Prepared
 from recloom.features.encoder import Encoder
 from recloom.features.shared_encoding import prepared_by, written_by
@@ -61,21 +62,23 @@ def fill_cache(inputs: Inputs) -> bool:
 def _dataset(inputs: Inputs) -> Dataset:
     config, data = inputs.config, inputs.config.data
     parts = inputs.train, inputs.valid
-    return Dataset(*parts, config.columns, config.targets, data, data, data.skips_bad_rows)
+    return Dataset(
+        *parts, config.columns, config.targets, data, data, data.skips_bad_rows, inputs.tables
+    )
 
 
 def _entry(inputs: Inputs, cache: Cache, resumed: Path | None) -> Path:
     """A run that goes on with an encoder can reuse only the rows that this very encoder made."""
 
-    def encoder_in(folder: Path) -> list[str]:
-        names = (*Encoder.FILES, Encoder.RARE_IDS)
+    def encoder_in(folder: Path, *more: str) -> list[str]:
+        names = (*Encoder.FILES, Encoder.RARE_IDS, *more)
         return [digest(folder / name) for name in names if (folder / name).is_file()]
 
     # The round trip makes every default count as given.
     config = ResolvedConfig.model_validate(inputs.config.model_dump())
     made_from = origin(config, inputs.train + inputs.valid, inputs.all_pins), len(inputs.train)
     earlier = config.training.init_from
-    entry = cache.entry("rows", made_from, earlier and encoder_in(local_copy(earlier)))
+    entry = cache.entry("rows", made_from, earlier and encoder_in(local_copy(earlier), HISTORIES))
     if resumed is None or encoder_in(entry) == encoder_in(resumed):
         return entry
     return cache.entry("resumed", made_from, encoder_in(resumed))

@@ -20,6 +20,7 @@ from recloom.artifact.run_folder import is_run
 from recloom.errors import UserError
 from recloom.features.vocabulary import Vocabulary
 from recloom.job.config.stages import Config
+from recloom.job.training.adding import derived_columns
 from recloom.job.training.encoding import fill_cache
 from recloom.job.training.inputs import Inputs, open_inputs, open_pinned, training_bytes
 
@@ -31,7 +32,8 @@ def is_worthwhile(config: Config, folder: Path) -> bool:
     is_new = not (is_run(folder) or config.training.init_from)
     if not (sys.platform == "linux" and "torch" not in sys.modules and is_new):
         return False
-    if any(map(is_url, [*config.data.train, *config.data.valid])) or not config.run.cache_gb:
+    files = [*config.data.train, *config.data.valid, *(join.file for join in config.data.joins)]
+    if any(map(is_url, files)) or not config.run.cache_gb or derived_columns(config):
         return False
     return training_bytes(config) > _LONG_BYTES
 

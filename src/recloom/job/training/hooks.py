@@ -36,7 +36,6 @@ class JobHooks:
         self.time_limit = train.TimeLimit(60 * run.max_minutes) if run.max_minutes else None
         profiled = replace(USUAL_STEPS, active=run.profile_steps) if run.profile else None
         headlines = [f"{task.column}/{task.headline}" for task in tasks]
-        curved = [task.column for task in tasks if task.gives_probabilities]
         predictions = train.Predictions(
             folder / layout.PREDICTIONS, metric, mode=mode, ids=lambda batch: {"row": batch.places}
         )
@@ -50,7 +49,7 @@ class JobHooks:
             train.WeightAverage(training.average_decay) if training.average_decay else None,
             train.EarlyStopping(metric, mode=mode, patience=training.patience),
             self.best,
-            BestCurves(folder / layout.BEST, curved, metric, mode),
+            BestCurves(folder / layout.BEST, tasks, metric, mode),
             self.time_limit,
             train.Profile(folder / layout.TRACES, profiled, request=folder / REQUEST),
             *chosen,

@@ -18,13 +18,22 @@ from recloom.data.impressions import IMPRESSION, LABELLED_PATTERN
 from recloom.data.pinning import Pin, holding, pin
 from recloom.data.source import Source, sources_of
 from recloom.errors import UserError
+from recloom.features.added import Added
 from recloom.features.inference import CONFIGURED, Findings, infer
 from recloom.features.roles.catalog import Column, columns_read, make_roles
 from recloom.features.roles.ignored import Ignored
+from recloom.features.side_tables import SideTable
 from recloom.features.team import Team
 from recloom.job.config.reading import warn_of_unused_options
 from recloom.job.config.sections import RunSettings
 from recloom.job.config.stages import RELEASED_FEATURES, Config, ModelSections, ResolvedConfig
+from recloom.job.training.adding import (
+    add_the_rest,
+    check_events,
+    derived_columns,
+    join_tables,
+    with_derived,
+)
 from recloom.models.catalog import MODELS
 from recloom.tasks.catalog import guess_label
 
@@ -35,7 +44,8 @@ class Inputs:
     reasons: dict[str, str]  # These say why each column and label is read as it is.
     train: list[Source]
     valid: list[Source]
-    pins: dict[str, list[Pin]]  # These are under "train" and "valid".
+    pins: dict[str, list[Pin]]  # These are under "train", "valid", and "join 0" and so on.
+    tables: list[SideTable]
     cache: Cache | None
     team: Team | None  # These are the ranks that can share the reading.
     # It waits for any other process that is encoding the rows, and says whether one did.
@@ -43,14 +53,28 @@ class Inputs:
 
     @property
     def all_pins(self) -> list[Pin]:
-        return [*self.pins["train"], *self.pins["valid"]]
+        return [each for pins in self.pins.values() for each in pins]
+
+    @property
+    def recorded(self) -> dict[str, list[Pin]]:
+        """A run lists all its side tables' files together."""
+        own = {part: self.pins[part] for part in ("train", "valid")}
+        return own | {"joins": self.all_pins[sum(map(len, own.values())) :]}
 
     @property
     def digests(self) -> dict[str, dict[str, str]]:
         return {
             part: {str(each.file.path.absolute()): each.digest for each in pins}
-            for part, pins in self.pins.items()
+            for part, pins in self.recorded.items()
         }
+
+    def add_the_rest(self, resumed: Path | None) -> Added:
+        """Give the files all their derived columns. Only encoding needs those."""
+        with holding(self.all_pins):
+            added = add_the_rest(self.config, self.tables, self.train, self.cache, resumed)
+        for source in self.train + self.valid:
+            source.additions = added.all
+        return added
 
 
 def open_inputs(
@@ -59,21 +83,35 @@ def open_inputs(
     """A run that is `resumed` reads as much of each file as it did before."""
     _check_names(config)
     pins = {part: _pinned(getattr(config.data, part), part, resumed) for part in ("train", "valid")}
+    for number, join in enumerate(config.data.joins):
+        pins[f"join {number}"] = [pin(file, None) for file in expand([join.file])]
     return open_pinned(config, pins, team)
 
 
 def open_pinned(config: Config, pins: dict[str, list[Pin]], team: Team | None = None) -> Inputs:
     cache = _open_cache(config.run)
-    with holding([*pins["train"], *pins["valid"]]):
-        train, valid = _open_files(config, pins)
-    resolved, reasons = _resolve(config, _findings(config, train, pins["train"], cache, team))
+    if config.model.name not in MODELS:
+        # A user's class may pick its inputs by their names, or their places in the file.
+        released = {
+            k: x for k, x in RELEASED_FEATURES.items() if k not in config.data.model_fields_set
+        }
+        config = config.model_copy(update={"data": config.data.model_copy(update=released)})
+    with holding([each for own in pins.values() for each in own]):
+        train, valid, tables = _open_files(config, pins)
+    settled = config.data.model_copy(update={"joins": [table.join for table in tables]})
+    config = config.model_copy(update={"data": settled})
+    read = [each for part, own in pins.items() if part != "valid" for each in own]
+    resolved, reasons = _resolve(config, _findings(config, train, read, cache, team))
     warn_of_unused_options(resolved)
     roles = make_roles(resolved.columns, resolved.data, {})
     for role in roles.values():
         role.check(roles)
+    for table in tables:
+        table.check(roles)
+    derived = derived_columns(resolved)
     for source in train + valid:
-        source.require(columns_read(roles), "to use as an input")
-    return Inputs(resolved, reasons, train, valid, pins, cache, team)
+        source.require([x for x in columns_read(roles) if x not in derived], "to use as an input")
+    return Inputs(resolved, reasons, train, valid, pins, tables, cache, team)
 
 
 def training_bytes(config: Config) -> int:
@@ -87,24 +125,32 @@ def _pinned(given: Sequence[str], part: str, resumed: RunManifest | None) -> lis
     return [pin(file, earlier.get(place)) for place, file in enumerate(expand(given))]
 
 
-def _open_files(config: Config, pins: dict[str, list[Pin]]) -> tuple[list[Source], list[Source]]:
+def _open_files(
+    config: Config, pins: dict[str, list[Pin]]
+) -> tuple[list[Source], list[Source], list[SideTable]]:
     data = config.data
     special = {"weight": data.weight, "group": data.group, "split_by": data.split_by}
+    special |= {"user": data.user, "item": data.item, "time": data.time}
     owners = [column.table for column in config.columns.values() if column.table]
     expected = [*data.labels, *config.columns, *filter(None, special.values()), *owners]
+    expected += [join.key for join in data.joins if join.key]
     train = sources_of((each.file for each in pins["train"]), data, expected)
     valid = sources_of((each.file for each in pins["valid"]), data, [*expected, *train[0].columns])
     for source in valid:
         if source.omits_columns:
             source.fill(name for name in train[0].columns if name not in data.labels)
     for source in train + valid:
+        source.require([x for x in (data.user, data.item, data.time) if x], "for the events")
+    files = [[each.file for each in pins[f"join {n}"]] for n in range(len(data.joins))]
+    tables = join_tables(config, files, train + valid)
+    for source in train + valid:
         source.require(data.labels, "to use as a label")
         for key, name in special.items():
             source.require([name] if name else [], f"for data.{key}")
         source.require_same_width(train[0].columns, train[0].numbered)
-    present = {name for source in train for name in source.columns}
+    present = {name for source in train for name in source.offered} | derived_columns(config)
     train[0].require(sorted({*config.columns, *config.labels, *owners} - present), "to configure")
-    return train, valid
+    return train, valid, tables
 
 
 def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str, str]]:
@@ -115,6 +161,7 @@ def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str,
         values["data"]["group"] = config.data.group or IMPRESSION
         if IMPRESSION not in config.columns:
             columns[IMPRESSION], reasons[IMPRESSION] = Column(role=Ignored.name), "names the line"
+    with_derived(config, values["data"], columns, reasons)
     if earlier := config.training.init_from:
         values["training"]["init_from"] = absolute(earlier)
         for name in columns.keys() - config.columns.keys():
@@ -125,19 +172,26 @@ def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str,
     labels = {}
     for name in config.data.labels:
         _refuse_impressions(name, found.label_values.get(name, {}))
-        if name in config.labels:
-            labels[name], reasons[name] = config.labels[name], CONFIGURED
+        if (given := config.labels.get(name)) is not None and not given.lacks_kind:
+            label, reasons[name] = given, CONFIGURED
         else:
-            labels[name], reasons[name] = guess_label(found.label_values[name])
+            nones = found.label_nones[name].get("none", 0) * config.data.infer_content
+            label, reasons[name] = guess_label(found.label_values[name], nones)
+            label = label.with_options(given.model_dump(exclude_unset=True) if given else {})
+        counts = found.label_values.get(name, {}) | found.label_nones.get(name, {})
+        labels[name] = label.completed(name, counts)
+        if (task := labels[name].task(name)).outputs > 1:
+            reasons[name] = f"{task.outputs} classes"
+        if task.is_listwise and not values["data"]["group"]:
+            raise UserError(
+                f"Label {name!r} ranks rows within their groups. Name the column of queries or "
+                "sessions with --set data.group=COL."
+            )
         if labels[name].lacks_decimal:
             decimal = found.target_marks[name].decide(name, "labels")
             labels[name] = labels[name].model_copy(update={"decimal": decimal})
     if (weight := config.data.weight) and config.data.weight_decimal == "auto":
         values["data"]["weight_decimal"] = found.target_marks[weight].decide(weight, WEIGHT)
-    if config.model.name not in MODELS:
-        # A user's class may pick its inputs by their names, or their places in the file.
-        given = config.data.model_fields_set
-        values["data"] |= {k: x for k, x in RELEASED_FEATURES.items() if k not in given}
     return ResolvedConfig.model_validate(values | {"columns": columns, "labels": labels}), reasons
 
 
@@ -153,7 +207,7 @@ def _refuse_impressions(label: str, values: Collection[str]) -> None:
 def _has_open_targets(config: Config) -> bool:
     labels = [config.labels.get(name) for name in config.data.labels]
     weight_is_open = bool(config.data.weight) and config.data.weight_decimal == "auto"
-    return weight_is_open or any(label is None or label.lacks_decimal for label in labels)
+    return weight_is_open or any(label is None or label.is_open for label in labels)
 
 
 def origin(config: ModelSections, sources: Sequence[Source], pins: Sequence[Pin]) -> object:
@@ -164,7 +218,8 @@ def origin(config: ModelSections, sources: Sequence[Source], pins: Sequence[Pin]
     return (
         files,
         [each.digest for each in pins],
-        config.data.model_dump(exclude={"train", "valid"}),
+        config.data.model_dump(exclude={"train", "valid", "joins"}),
+        [join.model_dump(exclude={"file"}) for join in config.data.joins],
         given,
     )
 
@@ -187,14 +242,17 @@ def _findings(
         with contextlib.suppress(OSError, ValueError):
             if is_whole(entry):
                 return Findings.model_validate_json((entry / "findings.json").read_bytes())
+    offered = {name for source in train for name in source.offered}
     with holding(pins):
         found = infer(
             train,
             config.data,
-            config.columns,
+            {k: x for k, x in config.columns.items() if k in offered},
             _has_open_targets(config),
             config.data.skips_bad_rows,
             team,
+            config.data.infer_content,
+            [name for name in (config.data.user, config.data.item) if name],
         )
     if cache is not None:
         discard(entry)
@@ -213,6 +271,7 @@ def _check_names(config: Config) -> None:
         raise UserError("No label. Name the column to predict with --label.")
     if data.valid and data.split_by:
         raise UserError("data.split_by holds out training rows, but --valid is given. Drop one.")
+    check_events(config)
     for name in sorted(config.labels.keys() - set(data.labels)):
         warnings.warn(f"{name!r} is under [labels], but no --label names it.", stacklevel=1)
     outputs = dict.fromkeys(data.labels, "a label")

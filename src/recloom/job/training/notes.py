@@ -19,6 +19,8 @@ from recloom.job.training.inputs import Inputs
 from recloom.job.training.listener import Listener
 from recloom.tasks.base import Task
 
+_COMPARED = 100_000
+
 
 def tell_of_data(
     listener: Listener, inputs: Inputs, data: Prepared, earlier: Encoder | None, reused: bool
@@ -63,6 +65,8 @@ def _notes(config: ResolvedConfig, data: Prepared, reused: bool) -> Iterator[str
     )
     if data.unlabelled:
         yield f"Left out {data.unlabelled:,} rows that have no label."
+    for join, share in zip(config.data.joins, data.unmatched, strict=True):
+        yield f"{share:.1%} of the rows have no match for {join.key!r} in {join.file}."
     if data.skipped.rows:
         yield data.skipped.summary()
     for name, vocabulary in data.encoder.vocabularies.items():
@@ -74,26 +78,34 @@ def _notes(config: ResolvedConfig, data: Prepared, reused: bool) -> Iterator[str
 
 
 def _leak_warnings(config: ResolvedConfig, data: Prepared) -> Iterator[str]:
-    for column, task, headline in find_leaks(data.encoder, data.train, config.tasks):
-        measured = f"{task.metrics[task.headline]} {headline:.3f}"
+    if config.is_listwise and np.isin(data.valid.groups[:_COMPARED], data.train.groups).any():
         yield (
-            f"Column {column!r} alone all but gives away {task.column!r} ({measured}). If it is "
+            f"Some groups of {config.data.group!r} have rows in both training and validation, "
+            "where each part is ranked alone. If that is not meant, split by the group."
+        )
+    for column, label, measured in find_leaks(data.encoder, data.train, config.tasks):
+        yield (
+            f"Column {column!r} alone all but gives away {label!r} ({measured}). If it is "
             f"not known when a row is scored, leave it out with {setting(column, 'ignored')}."
         )
 
 
 def warn_of_results(
-    listener: Listener, tasks: Sequence[Task[Any]], metrics: Mapping[str, float]
+    listener: Listener,
+    tasks: Sequence[Task[Any]],
+    metrics: Mapping[str, float],
+    constant: Mapping[str, float | None],
 ) -> None:
     for task in tasks:
         own = {name: metrics[f"{task.column}/{name}"] for name in task.metrics}
+        trivial = {x: y for x in own if (y := constant.get(f"{task.column}/{x}")) is not None}
         if math.isnan(own[task.headline]):
             listener.warn(
                 f"The validation rows do not vary in {task.column!r}, so they cannot tell a good "
                 "model from one that always gives their value. Evaluate it on other rows before "
                 "you use it."
             )
-        elif not task.beats_constant(own):
+        elif not task.beats_constant(own, trivial):
             listener.warn(
                 f"On the validation rows, the model predicts {task.column!r} no better than a "
                 "constant. The columns may say little about it, or those rows may be unlike the "

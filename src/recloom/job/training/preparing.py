@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from recloom._distributed.files import BLOCK_BYTES
 from recloom._distributed.group import ProcessGroup
@@ -16,15 +17,17 @@ from recloom.artifact import run_folder
 from recloom.artifact.manifest import RunManifest
 from recloom.data.cache import index_of
 from recloom.errors import UserError
-from recloom.features.dataset import TRAIN, VALID, Prepared
+from recloom.features.added import Added
+from recloom.features.dataset import TRAIN, VALID, Prepared, assembled
 from recloom.features.encoder import Shape
+from recloom.features.gathering import Whole, quickest
 from recloom.features.kinds import in_words
 from recloom.features.roles.catalog import ROLES, make_roles
 from recloom.features.rows import Rows, RowWriter
 from recloom.job.config.continuing import check_resumable, stored_config
 from recloom.job.config.stages import ResolvedConfig, StoredConfig
 from recloom.job.config.writing import config_text
-from recloom.job.importing import model_spec
+from recloom.job.importing import model_spec, own_losses
 from recloom.job.metrics import check_labels, constant_metrics, monitored
 from recloom.job.report.facts import data_facts
 from recloom.job.training.encoding import encode
@@ -33,6 +36,7 @@ from recloom.job.training.listener import Listener
 from recloom.job.training.notes import tell_of_data
 from recloom.job.training.warm_start import EarlierRun
 from recloom.models.recipes import Size
+from recloom.tasks.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -41,23 +45,24 @@ class Ready:
 
     config: StoredConfig
     shape: Shape
-    train: Rows
-    valid: Rows
+    train: Whole
+    valid: Whole
     starts_warm: bool
     mean_weight: float
+
+    def objective(self, device: torch.device | None = None) -> Objective:
+        tasks = self.config.tasks
+        return Objective(tasks, self.shape.scales, self.mean_weight, device, own_losses(tasks))
 
     @classmethod
     def open(
         cls, message: dict[str, Any], data: Prepared | None, group: ProcessGroup, held: ExitStack
     ) -> "Ready":
         """`message` is from `prepare`. So is rank 0's `data`, which outlives the cache's files."""
-        parts = (
-            {TRAIN: None, VALID: None} if data is None else {TRAIN: data.train, VALID: data.valid}
-        )
-        train, valid = (
-            _on_every_rank(x, Path(message["cache"], name), group, held)
-            for name, x in parts.items()
-        )
+        given = dict.fromkeys(message["parts"]) if data is None else data.stored
+        folder = Path(message["cache"])
+        stored = {k: _on_every_rank(x, folder / k, group, held) for k, x in given.items()}
+        train, valid = (quickest(assembled(stored, message["order"], x)) for x in (TRAIN, VALID))
         config, shape = StoredConfig.model_validate(message["config"]), Shape(*message["shape"])
         return cls(config, shape, train, valid, message["starts_warm"], message["mean_weight"])
 
@@ -83,8 +88,7 @@ def _on_every_rank(rows: Rows | None, folder: Path, group: ProcessGroup, held: E
 
 
 def _pieces(rows: Rows) -> Iterator[bytes]:
-    row_bytes = sum(array.nbytes for array in rows.arrays().values()) // len(rows)
-    for window in rows.windows(max(1, BLOCK_BYTES // row_bytes)):
+    for window in rows.windows(max(1, BLOCK_BYTES // max(rows.row_bytes, 1))):
         arrays = rows.take(np.arange(*window.indices(len(rows)))).arrays()
         np.savez(packed := io.BytesIO(), allow_pickle=False, **arrays)
         yield packed.getvalue()
@@ -104,21 +108,24 @@ def prepare(
         check_resumable(folder, config, inputs.digests)
     starts_warm = bool(resolved.training.init_from) and not run_folder.has_checkpoint(folder)
     earlier = EarlierRun(resolved).encoder() if starts_warm else None
+    added = inputs.add_the_rest(folder if resumed else None)
     is_fresh = inputs.await_rows()
     data, rows_folder, reused = encode(inputs, folder, earlier, many_hosts)
     tell_of_data(listener, inputs, data, earlier, reused and not is_fresh)
     mean_weight = float(data.train.weights.mean(dtype=np.float64)) if resolved.data.weight else 1
     if not (len(data.train) and mean_weight):
         raise UserError("No training row has a label and a weight above 0. Give more rows.")
-    size = Size(len(data.train), len(data.encoder.features))
+    size = Size(len(data.train), len(data.encoder.features), len(data.encoder.scales))
     config = config or resolved.settled(model_spec(resolved.model.name).recipe(size))
     if not resumed:
         check_labels(config, data.valid.labels)
-        _describe_run(folder, inputs, config, data)
+        _describe_run(folder, inputs, config, data, added)
     message = {
         "config": config.model_dump(),
         "shape": data.encoder.shape,
         "cache": str(rows_folder),
+        "parts": list(data.stored),
+        "order": data.order,
         "starts_warm": starts_warm,
         "mean_weight": mean_weight,
     }
@@ -136,12 +143,16 @@ def _require_a_table(config: ResolvedConfig) -> None:
         raise UserError("With only numbers, the models need their bins. Set data.bins above 0.")
 
 
-def _describe_run(folder: Path, inputs: Inputs, config: StoredConfig, data: Prepared) -> None:
+def _describe_run(
+    folder: Path, inputs: Inputs, config: StoredConfig, data: Prepared, added: Added
+) -> None:
     manifest = RunManifest(
         columns=inputs.train[0].columns,
         headerless=inputs.train[0].numbered,
         data=inputs.digests,
-        lengths={part: [x.file.length or 0 for x in pins] for part, pins in inputs.pins.items()},
+        lengths={
+            part: [x.file.length or 0 for x in pins] for part, pins in inputs.recorded.items()
+        },
         auto=[
             f"{title}.{key}"
             for title in ("training", "schedule")
@@ -151,4 +162,6 @@ def _describe_run(folder: Path, inputs: Inputs, config: StoredConfig, data: Prep
         facts=data_facts(config.model, data) | {"constant": constant_metrics(config, data)},
     )
     text = config_text(config, inputs.reasons)
-    run_folder.describe_run(folder, manifest, text, data.encoder, data.valid)
+    read = [*data.encoder.columns, *config.targets.columns]
+    files = added.save(folder, read)
+    run_folder.describe_run(folder, manifest, text, data.encoder, data.valid, files)

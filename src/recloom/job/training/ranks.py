@@ -15,7 +15,7 @@ from recloom import embedding
 from recloom._distributed.group import ProcessGroup
 from recloom.errors import UserError, suggest
 from recloom.features.encoder import Shape
-from recloom.features.rows import Rows
+from recloom.features.rows import Stored
 from recloom.job.config.sections import RunSettings
 from recloom.job.config.stages import StoredConfig
 from recloom.job.model import table_names
@@ -23,6 +23,7 @@ from recloom.job.training.launch import Place
 from recloom.sharding import RankError, ShardedModel
 from recloom.sharding.sharder import shard_on
 
+_SAMPLED_ROWS = 50_000
 _LOOPBACKS = {"lo", "lo0"}
 
 
@@ -134,10 +135,10 @@ def sharded(
     build: Callable[[], nn.Module],
     config: StoredConfig,
     shape: Shape,
-    rows: Rows,
+    rows: Stored,
     group: ProcessGroup,
 ) -> ShardedModel:
-    """The planner gets each column's true number of ids in a batch."""
+    """The planner gets each column's usual number of ids in a batch."""
     settings, names = config.sharding, table_names(shape)
     for column, pin in settings.pins.items():
         if column not in names:
@@ -149,8 +150,9 @@ def sharded(
                 "--set 'sharding.pins={}'."
             )
     size = min(config.training.batch_size, len(rows))
+    some = rows.sample(_SAMPLED_ROWS)
     lengths = {
-        name: len(ids) / len(rows) for name, (ids, _) in zip(shape.lists, rows.lists, strict=True)
+        name: len(ids) / len(some) for name, (ids, _) in zip(shape.lists, some.lists, strict=True)
     }
     loads: dict[str, tuple[float, float]] = {}  # each table's bags and ids
     for feature, table in shape.features.items():

@@ -9,13 +9,13 @@ from typing import Any
 
 from recloom._distributed.group import ProcessGroup
 from recloom.artifact import run_folder
-from recloom.artifact.manifest import is_bundle
+from recloom.artifact.manifest import RunManifest, is_bundle
 from recloom.artifact.mirror import local_copy
 from recloom.errors import UserError
 from recloom.features.dataset import Prepared
 from recloom.job import trust
 from recloom.job.config.writing import config_text
-from recloom.job.importing import model_spec
+from recloom.job.importing import is_import_path, model_spec, own_losses, users_object
 from recloom.job.metrics import (
     check_labels,
     check_metrics,
@@ -79,7 +79,8 @@ def train(job: TrainingJob) -> Outcome:
             out_of_time = not refitted
         group.on_first(lambda: str(write_report(folder)))
     if not group.rank:
-        warn_of_results(job.listener, config.tasks, best.metrics)
+        constant = RunManifest.read(folder).facts.get("constant", {})
+        warn_of_results(job.listener, config.tasks, best.metrics, constant)
     return Outcome(config, epochs, best.epoch, best.metrics, out_of_time, refitted)
 
 
@@ -123,6 +124,9 @@ def _import_code(job: TrainingJob, announced: bool) -> list[Hook]:
     borrowed = [file.parent for file in [job.config_file] if file and _is_stored(file.parent)]
     stored += borrowed
     paths = [] if config.model.name in MODELS else [config.model.name]
+    losses = {name: label.task(name) for name, label in config.labels.items() if label.loss}
+    metrics = [name for name in config.metrics.extra if is_import_path(name)]
+    paths += [*(task.own_loss for task in losses.values()), *metrics]
     paths += [hook.path for hook in config.run.hooks if resumes or borrowed]
     if stored and announced:
         trust.announce(stored[0], paths)
@@ -130,6 +134,9 @@ def _import_code(job: TrainingJob, announced: bool) -> list[Hook]:
         for folder in stored if paths else ():
             guards.enter_context(trust.importing_for(folder, job.trust_code))
         model_spec(config.model.name).load()
+        own_losses(list(losses.values()))
+        for path in metrics:
+            users_object(path, "metrics.extra")
         return chosen_hooks(config.run, job.folder)
 
 

@@ -11,7 +11,7 @@ from recloom._torch import private
 from recloom.errors import UserError
 from recloom.features.forgetting import Forgetting, without_late_ids
 from recloom.features.rows import Chain, Integers, Rows
-from recloom.job.batches import SCORING_BATCH, Loader
+from recloom.job.batches import SCORING_BATCH, GroupLoader, Loader
 from recloom.job.forward import DIVERGED, measure
 from recloom.job.metrics import build_metrics, build_train_metrics
 from recloom.job.model import build_model
@@ -19,7 +19,6 @@ from recloom.job.training import ranks
 from recloom.job.training.optimizers import build_optimizers, build_schedules
 from recloom.job.training.preparing import Ready
 from recloom.job.training.warm_start import EarlierRun
-from recloom.tasks.objective import Objective
 from recloom.train import Hook, Run, StepResult, Trainer
 
 
@@ -72,7 +71,7 @@ class Stage:
     def fit(self, hooks: Sequence[Hook], resume: bool, steps: int | None = None) -> Run:
         ready, group, validates = self._ready, self._group, not self._refit
         config, settings = ready.config, ready.config.training
-        objective = Objective(config.tasks, ready.shape.scales, ready.mean_weight, group.device)
+        objective = ready.objective(group.device)
         trainer = Trainer(
             self.outer,
             lambda model, batch: StepResult(*measure(objective, model, batch)),
@@ -112,6 +111,8 @@ class Stage:
 
         rows = Chain(ready.train, ready.valid) if refit else ready.train
         size, share = settings.batch_size, self._group.share
+        if ready.config.is_listwise:
+            return GroupLoader(rows, shape, size, settings.seed, share, change=change)
         return Loader(rows, shape, size, settings.seed, share, settings.shuffle_rows, change)
 
     def _validation_batches(self) -> Loader:
@@ -120,4 +121,5 @@ class Stage:
         def change(rows: Rows, numbers: Integers, epoch: int) -> Rows:
             return without_late_ids(shape, rows)
 
-        return Loader(self._ready.valid, shape, SCORING_BATCH, None, self._group.share, 0, change)
+        kind = GroupLoader if self._ready.config.is_listwise else Loader
+        return kind(self._ready.valid, shape, SCORING_BATCH, None, self._group.share, 0, change)

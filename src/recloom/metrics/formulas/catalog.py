@@ -29,6 +29,8 @@ _FIXED = (
     RowMetric("pairwise_auc", groups.pairwise_auc, grouped=False),
     RowMetric("grouped_pairwise_auc", groups.pairwise_auc),
     RowMetric("ndcg", groups.ndcg, labels=NOT_NEGATIVE),
+    RowMetric("mrr", groups.reciprocal_rank, labels=NOT_NEGATIVE),
+    RowMetric("map", groups.average_precision, labels=NOT_NEGATIVE),
     RowMetric("exp_ndcg", partial(groups.ndcg, exponential=True), labels=_EXPONENT),
 )
 _AT_K: dict[str, Callable[[str, int], Definition]] = {

@@ -81,6 +81,42 @@ def ndcg(rows: Rows, k: float = math.inf, exponential: bool = False) -> float:
     return _mean_of_defined(reached / best, np.maximum.reduceat(ranking.w, ranking.groups))
 
 
+def reciprocal_rank(rows: Rows) -> float:
+    """A row is relevant if its label is above 0. Groups without such a row are left out."""
+    ranking = _Ranking(rows)
+    relevant = (ranking.y > 0).astype(float)
+    tied, hits = ranking.of_run(np.ones(len(relevant))), ranking.of_run(relevant)
+    is_first = (hits > 0) & (ranking.down_to_run(relevant) == hits)
+    before = np.arange(len(relevant)) - ranking.runs[ranking.run]
+    # This is the chance that a place has a relevant row, if the earlier ones of its run have none.
+    chances = np.minimum(hits / (tied - before), 1)
+    firsts = is_first * chances * _running_products(1 - chances, ranking.run)
+    values = ranking.per_group(firsts / (ranking.rank + 1)) / (ranking.per_group(relevant) > 0)
+    return _mean_of_defined(values, np.maximum.reduceat(ranking.w, ranking.groups))
+
+
+@loop
+def _running_products(values: Array, run: Array) -> Array:
+    """Give the product of the earlier values of each one's run."""
+    products = np.ones(len(values))
+    for place in range(1, len(values)):
+        if run[place] == run[place - 1]:
+            products[place] = products[place - 1] * values[place - 1]
+    return products
+
+
+def average_precision(rows: Rows) -> float:
+    """Relevance is as for `reciprocal_rank`."""
+    ranking = _Ranking(rows)
+    relevant = (ranking.y > 0).astype(float)
+    tied, hits = ranking.of_run(np.ones(len(relevant))), ranking.of_run(relevant)
+    before = np.arange(len(relevant)) - ranking.runs[ranking.run]
+    above = ranking.down_to_run(relevant) - hits + before * (hits - 1) / np.maximum(tied - 1, 1)
+    sums = ranking.per_group(hits / tied * (above + 1) / (ranking.rank + 1))
+    weights = np.maximum.reduceat(ranking.w, ranking.groups)
+    return _mean_of_defined(sums / ranking.per_group(relevant), weights)
+
+
 def _top(rows: Rows, k: int) -> tuple[Any, Any]:
     """The weight of the positives, and of all rows, among each group's top k."""
     ranking = _Ranking(rows)

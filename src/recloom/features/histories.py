@@ -1,0 +1,211 @@
+"""What each user had done before each row. A row's own time, and any later one, never counts."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from recloom._io.files import atomic
+from recloom._native.compiler import loop
+from recloom.data.additions import Addition
+from recloom.data.cells.ids import read_ids, read_lists
+from recloom.data.cells.text import as_numpy
+from recloom.data.chunk import Chunk, Mask, Skipped
+from recloom.data.mixed import unmixed
+from recloom.data.source import Source
+from recloom.data.threads import ahead
+from recloom.errors import UserError
+from recloom.features.labels import LabelReader
+from recloom.features.quantiles import Floats
+from recloom.features.roles.amount import Amount
+from recloom.features.roles.catalog import Column
+from recloom.features.rows import Integers
+from recloom.features.settings import AddedSettings, EncodingSettings
+from recloom.features.splitting import guessed_column
+from recloom.features.vocabulary import Vocabulary
+
+_CLOCK = b"recloom.time"
+
+
+@loop
+def _first_not_before(times: Floats, starts: Integers, ends: Integers, now: Floats) -> None:
+    """Move each end down to the first of its events that is not before `now`."""
+    for row in range(len(now)):
+        low, high = starts[row], ends[row]
+        while low < high:
+            middle = (low + high) // 2
+            if times[middle] >= now[row]:
+                high = middle
+            else:
+                low = middle + 1
+        ends[row] = low
+
+
+class Events(NamedTuple):
+    """These are by user and then by time, and ties keep the files' order. Numbers start at 1."""
+
+    user_ids: Vocabulary
+    item_ids: Vocabulary
+    users: Integers
+    items: Integers
+    times: Floats
+
+    @classmethod
+    def of(cls, parts: Iterable[tuple[pa.Array, pa.Array, Floats]]) -> Self:
+        user_ids, item_ids = Vocabulary(), Vocabulary()
+        numbered = [
+            (user_ids.add(users).astype(np.int32), item_ids.add(items).astype(np.int32), times)
+            for users, items, times in parts
+        ] or [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))]
+        users, items, times = map(np.concatenate, zip(*numbered, strict=True))
+        order = np.lexsort((times, users))
+        return cls(user_ids, item_ids, users[order], items[order], times[order])
+
+    def spelt(self) -> tuple[pa.Array, pa.Array, Floats]:
+        ids = self.user_ids.ids.take(self.users - 1), self.item_ids.ids.take(self.items - 1)
+        return *ids, self.times
+
+    def after(self, earlier: "Events") -> "Events":
+        """Put an earlier model's events first, but for those that these repeat."""
+        users, items, times = earlier.spelt()
+        kind = [("user", np.int64), ("item", np.int64), ("time", np.float64)]
+        numbers = self.user_ids.look_up(users), self.item_ids.look_up(items), times
+        old, new = (np.rec.fromarrays(list(x), dtype=kind) for x in (numbers, self[2:]))
+        kept = (
+            ~np.isin(old, new)
+            if times.max(initial=-np.inf) >= self.times.min(initial=np.inf)
+            else np.ones(len(old), np.bool_)
+        )
+        return Events.of([(users.filter(kept), items.filter(kept), times[kept]), self.spelt()])
+
+
+def clock_of(
+    name: str, column: Column, sources: Sequence[Source], encoding: EncodingSettings, skips: bool
+) -> Column:
+    """Say how to read the column that orders the events, which need not be an input."""
+    if issubclass(column.kind, Amount):
+        return column
+    chunk = next(x for source in sources for x in source.chunks([name], Skipped(skips)))
+    if not issubclass((found := guessed_column(chunk, name, column, encoding)).kind, Amount):
+        raise UserError(
+            f"--time {name} must hold times or numbers, to order the events. Name another column, "
+            f"or give its layout with --set columns.{name}.format=PATTERN."
+        )
+    return found
+
+
+def read_clock(clock: Amount[Any], chunk: Chunk) -> Floats:
+    if (missing := np.isnan(times := clock.read(chunk))).any():
+        problem = "has no time, so it has no place among its user's events. Give it one"
+        raise chunk.bad(clock.column, missing, problem)
+    return times
+
+
+class Histories(Addition):
+    """Adds the list of the user's latest items, oldest first.
+
+    Attributes:
+        is_scoring: Whether a row without a time is taken to be later than all events.
+    """
+
+    may_be_given = True
+
+    def __init__(
+        self, settings: AddedSettings, encoding: EncodingSettings, clock: Column, separator: str
+    ) -> None:
+        self._settings, self._spelling, self._separator = settings, encoding.id_spelling, separator
+        self.columns, self.reads = [settings.history_column], [settings.user, settings.time]
+        role = clock.kind(settings.time, clock, encoding, {})
+        assert isinstance(role, Amount)
+        self._clock, self.is_scoring = role, False
+
+    def _hold(self, events: Events) -> None:
+        self.events = events
+        self._starts = np.append(
+            0, np.bincount(events.users, minlength=events.user_ids.rows).cumsum()
+        )
+
+    def learn(
+        self, sources: Sequence[Source], label: LabelReader[Any], skips: bool, earlier: Path | None
+    ) -> None:
+        """Read the events of the training files, and of an earlier model's file."""
+        settings, skipped = self._settings, Skipped(skips)
+
+        def read(chunk: Chunk) -> tuple[pa.Array, pa.Array, Floats]:
+            users, items = (
+                read_ids(chunk, x, self._spelling) for x in (settings.user, settings.item)
+            )
+            # Visitors without an id are not one user.
+            kept: Mask = as_numpy(pc.binary_length(users)) * as_numpy(pc.binary_length(items)) > 0
+            if settings.history == "positive":
+                kept &= label.positives(label.read(chunk))
+            return users.filter(kept), items.filter(kept), read_clock(self._clock, chunk)[kept]
+
+        names = list(dict.fromkeys([*self.reads, settings.item, label.column]))
+        chunks = ahead(chunk for source in sources for chunk in source.chunks(names, skipped))
+        events = Events.of(read(x) for chunk in chunks if len(x := skipped.readable(chunk, read)))
+        self._hold(events if earlier is None else events.after(_read(earlier)[0]))
+
+    def values(self, chunk: Chunk, names: Sequence[str]) -> list[pa.Array]:
+        settings, events = self._settings, self.events
+        times = self._clock.read(chunk) if self.is_scoring else read_clock(self._clock, chunk)
+        users = events.user_ids.look_up(read_ids(chunk, settings.user, self._spelling))
+        starts, ends = self._starts[users], self._starts[users + 1]
+        _first_not_before(events.times, starts, ends, np.where(np.isnan(times), np.inf, times))
+        lists = _latest(
+            events.item_ids.ids, events.items, ends, ends - starts, settings.history_events
+        )
+        if (name := settings.history_column) not in chunk.batch.schema.names:
+            return [lists]
+        ids, lengths = read_lists(chunk, name, self._separator, self._spelling)
+        given = _latest(ids, None, lengths.cumsum(), lengths, settings.history_events)
+        return [pc.if_else(unmixed(chunk.batch[name]).is_valid(), given, lists)]
+
+    def save(self, path: Path) -> None:
+        table = pa.table(list(self.events.spelt()), ["user", "item", "time"])
+        clock = self._clock.options.model_dump(exclude_defaults=True) | {"role": self._clock.name}
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            pq.write_table(
+                table.replace_schema_metadata({_CLOCK: json.dumps(clock)}), file, compression="zstd"
+            )
+
+    @classmethod
+    def load(
+        cls,
+        path: Path,
+        settings: AddedSettings,
+        encoding: EncodingSettings,
+        columns: Mapping[str, Column],
+    ) -> Self:
+        (events, clock), own = _read(path), columns[settings.time]
+        separator = columns[settings.history_column].model_dump()["separator"]
+        histories = cls(
+            settings, encoding, own if issubclass(own.kind, Amount) else clock, separator
+        )
+        histories._hold(events)
+        return histories
+
+
+def _latest(
+    ids: pa.Array, numbers: Integers | None, ends: Integers, lengths: Integers, most: int
+) -> pa.Array:
+    """Make lists of the ids before each end. With `numbers`, the ends are places among those."""
+    offsets = np.append(0, (lengths := np.minimum(lengths, most)).cumsum())
+    places = np.arange(offsets[-1]) + np.repeat(ends - offsets[1:], lengths)
+    chosen = places if numbers is None else numbers[places] - 1
+    return pa.LargeListArray.from_arrays(offsets, ids.take(chosen))
+
+
+def _read(path: Path) -> tuple[Events, Column]:
+    with path.open("rb") as file:
+        table = pq.read_table(file)
+    parts = (
+        (users, items, as_numpy(times))
+        for users, items, times in (x.columns for x in table.to_batches())
+    )
+    return Events.of(parts), Column.model_validate(json.loads(table.schema.metadata[_CLOCK]))

@@ -1,0 +1,101 @@
+"""From the cells that a trained model is given to its inputs."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from recloom.data.additions import completed, needed_for
+from recloom.data.chunk import Chunk
+from recloom.features.added import Added
+from recloom.features.encoder import Encoder
+from recloom.features.gathering import Gathering, widened
+from recloom.features.rows import Rows, Targets
+
+_LEAST_COUNTED = 20
+
+
+class _Process:
+    """The lock is here so that a model can be pickled, and so that a fork cannot leave it held."""
+
+    lock = threading.Lock()
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Process.after_fork)
+
+
+class Preprocessor:
+    """It counts the ids and the keys that it encodes, and threads may share it.
+
+    Attributes:
+        columns: Those that the rows must have,
+        optional: and those that they may.
+    """
+
+    def __init__(self, encoder: Encoder, added: Added) -> None:
+        self.encoder, self.added = encoder, added
+        self._gathering = Gathering(encoder, added.tables)
+        self._sides = self._gathering.sides
+        self.columns = needed_for(self._gathering.columns, added.row_by_row)
+        self.optional = [name for x in added.all if x.may_be_given for name in x.columns]
+        self._rows = 0
+        self._ids: Counter[str] = Counter()
+        self._unseen: Counter[str] = Counter()
+        self._unmatched: Counter[int] = Counter()
+
+    def needed_for(self, names: Collection[str]) -> list[str]:
+        return needed_for(names, self.added.all)
+
+    def with_columns(self, chunk: Chunk, names: Collection[str]) -> Chunk:
+        """Add those of these columns that are not the rows' own."""
+        return completed(chunk, self.added.all, names)
+
+    def _own_rows(self, chunk: Chunk, targets: Targets | None) -> Rows:
+        chunk = completed(chunk, self.added.row_by_row, self._gathering.columns)
+        return self._gathering.encode(chunk, targets)
+
+    def check(self, chunk: Chunk) -> None:
+        """Raise what `encode` would, and count nothing."""
+        self._own_rows(chunk, None)
+
+    def encode(self, chunk: Chunk, targets: Targets | None = None) -> Rows:
+        rows = widened(own := self._own_rows(chunk, targets), self._sides, self._gathering.order)
+        counts = self.encoder.count_unseen(rows)
+        with _Process.lock:
+            self._rows += len(rows)
+            for column, (ids, unseen) in counts.items():
+                self._ids[column] += ids
+                self._unseen[column] += unseen
+            for number, side in enumerate(self._sides):
+                pointers = own.ids[:, number - len(self._sides)]
+                self._unmatched[number] += int((pointers == len(side) - 1).sum())
+        return rows
+
+    def unseen(self) -> dict[str, float]:
+        """Give, by column, the share of the ids so far that have no row of their own."""
+        with _Process.lock:
+            return {x: self._unseen[x] / self._ids[x] for x in self.encoder.roles if self._ids[x]}
+
+    def unmatched(self) -> list[tuple[str, float]]:
+        """Give each side table's key, and the share of the rows so far that it has lacked."""
+        tables = enumerate(self.added.tables)
+        return [(x.join.key, self._unmatched[n] / max(self._rows, 1)) for n, x in tables]
+
+    def unfamiliar(self, usual: Mapping[str, float]) -> dict[str, float]:
+        """Give the columns in which nearly every id so far was unknown, and that share.
+
+        Unless that is `usual`, the ids are probably spelt otherwise than in training.
+        """
+        shape = self.encoder.shape
+        return {
+            name: share
+            for name, share in self.unseen().items()
+            if self._ids[name] >= _LEAST_COUNTED
+            and share > max(0.9, usual.get(name, 0) + 0.2)
+            and shape.table_rows[shape.features[name]] > 1
+        }

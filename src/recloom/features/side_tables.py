@@ -1,0 +1,194 @@
+"""A table of attributes, such as those of items, which the log's rows find by a key."""
+
+import re
+import shlex
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from recloom._io.files import atomic
+from recloom.data.additions import Addition
+from recloom.data.cells.ids import read_ids
+from recloom.data.cells.text import as_numpy
+from recloom.data.chunk import Chunk, Skipped
+from recloom.data.files import File, expand
+from recloom.data.names import folded
+from recloom.data.source import Source, sources_of
+from recloom.errors import UserError, suggest
+from recloom.features.roles.base import Role
+from recloom.features.rows import Integers
+from recloom.features.settings import Join
+from recloom.features.vocabulary import Vocabulary
+
+
+def parse_join(text: str) -> dict[str, str]:
+    """Read FILE, FILE:KEY or FILE:KEY=TABLE_KEY. A URL's or a drive's colon precedes a slash."""
+    found = re.fullmatch(r"(.+):([^/\\:=]+)(?:=([^/\\]+))?", text)
+    if found is None or Path(text).exists():
+        return {"file": text}
+    return {"file": found[1], "key": found[2], "table_key": found[3] or ""}
+
+
+def open_table(join: Join, files: Iterable[File] | None, expected: Collection[str]) -> list[Source]:
+    """`expected` has names as the model knows them, which may have the prefix."""
+    names = [name.removeprefix(join.prefix) for name in expected]
+    keys = [join.table_key or join.key] if join.table_key or join.key else []
+    return sources_of(files or expand([join.file]), join, [*keys, *names])
+
+
+def settled(join: Join, table: Source, log: Source, outputs: Collection[str]) -> Join:
+    """Fill in the keys and the prefix. `outputs` are the labels, which can be no keys."""
+    own = {folded(name): name for name in log.columns if name not in outputs}
+    shared = [x for x in table.columns if folded(x) in own and x not in table.index_columns]
+    table_key = join.table_key or join.key or (shared[0] if len(shared) == 1 else "")
+    if not table_key or (table.numbered and not (join.key or join.table_key)):
+        example = f"{join.file}:{own[folded(shared[0])] if shared else 'LOG_COLUMN=TABLE_COLUMN'}"
+        raise UserError(
+            f"{table.path} and the log have {f'the columns {shared}' if shared else 'no column'} "
+            f"in common, so the key is not clear. Name it, as in --join {shlex.quote(example)}."
+        )
+    key = join.key or own.get(folded(table_key), table_key)
+    if key not in log.columns or key in outputs:
+        raise UserError(
+            f"{log.path} has no input column {key!r} to join {table.path} by. "
+            + suggest(key, own.values())
+        )
+    table.require(
+        [table_key], f"to join by. If its name differs, write {key}=COLUMN after the file"
+    )
+    prefix, taken = join.prefix, set(map(folded, log.offered))
+    names = [name for name in table.columns if name not in (table_key, *table.index_columns)]
+    if not names:
+        raise UserError(f"{table.path} has only its key. Give a table with attributes.")
+    stem = re.sub(r"\W+", "_", table.path.name.partition(".")[0])
+    for prefix in [join.prefix] if join.prefix else ["", f"{stem}_", f"{key}_"]:
+        if not (twins := [name for name in names if folded(prefix + name) in taken]):
+            differs = table_key != key
+            return join.model_copy(
+                update={"key": key, "table_key": table_key * differs, "prefix": prefix}
+            )
+    raise UserError(
+        f"{table.path} would add a second column {prefix + twins[0]!r}. Give it another prefix "
+        "under [[data.joins]]."
+    )
+
+
+class SideTable(Addition):
+    """It is held in memory. A key without a match gets an empty cell in every column.
+
+    Args:
+        join: As `settled` gives it.
+        wanted: The columns to read, with their prefix; by default all.
+        skips: Whether to leave malformed rows out.
+    """
+
+    def __init__(
+        self,
+        join: Join,
+        sources: Sequence[Source],
+        spelling: int,
+        wanted: Collection[str] | None = None,
+        skips: bool = False,
+    ) -> None:
+        self.join, self._source, self._spelling = join, sources[0], spelling
+        self._key, self.reads = join.table_key or join.key, [join.key]
+        names = [x for x in sources[0].columns if x not in (self._key, *sources[0].index_columns)]
+        names = [x for x in names if wanted is None or join.prefix + x in wanted]
+        self.columns = [join.prefix + name for name in names]
+        self._skipped, chunks = Skipped(skips or join.bad_rows == "skip"), []
+        for source in sources:
+            source.require([self._key, *names], "to join")
+            for chunk in source.chunks([self._key, *names], self._skipped):
+                batch = chunk.batch.select([self._key, *names])
+                named = batch.rename_columns([join.key, *self.columns])
+                chunks.append(Chunk(named, chunk.place, chunk.file_decimal))
+        self._chunks = [self._skipped.readable(chunk, self._keys_in) for chunk in chunks]
+        self._index()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_chunks": []}  # They hold functions, and serve only `check`.
+
+    def _keys_in(self, chunk: Chunk) -> pa.Array:
+        keys = read_ids(chunk, self.join.key, self._spelling)
+        if (empty := as_numpy(pc.binary_length(keys)) == 0).any():
+            raise chunk.bad(self.join.key, empty, "is no key to join by. Fill it, or drop the row")
+        return keys
+
+    def _index(self) -> None:
+        self._keys = Vocabulary()
+        for chunk in self._chunks:
+            expected = self._keys.rows + np.arange(len(chunk))
+            if (again := self._keys.add(self._keys_in(chunk)) != expected).any():
+                problem = "is a duplicate key, so a match would be ambiguous. Keep one row for each"
+                raise UserError(chunk.describe(self.join.key, again, problem))
+        parts = [pa.table(chunk.batch.select(self.columns)) for chunk in self._chunks]
+        try:
+            whole = pa.concat_tables(parts, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise UserError(
+                f"The parts of {self.join.file} differ in types ({error}). Make them one file."
+            ) from None
+        rows = pa.array([*range(len(self._keys)), None], pa.int64())
+        self._values = {name: whole[name].combine_chunks().take(rows) for name in self.columns}
+
+    def check(self, roles: Mapping[str, Role[Any]]) -> None:
+        """Find a bad cell now, while its line is known."""
+        own = [role for role in roles.values() if role.column in self.columns]
+        if strays := [x for role in own for x in role.reads if x not in self.columns]:
+            raise UserError(f"{self.join.file} has no column {strays[0]!r}. Add it there.")
+
+        def read_all(chunk: Chunk) -> None:
+            for role in own:
+                if role.column in chunk.batch.schema.names:
+                    role.read(chunk)
+
+        count = sum(map(len, self._chunks))
+        self._chunks = [self._skipped.readable(chunk, read_all) for chunk in self._chunks]
+        for chunk in () if self._skipped.allowed else self._chunks:
+            read_all(chunk)
+        if sum(map(len, self._chunks)) < count:
+            self._index()
+        if self._skipped.rows:
+            warnings.warn(self._skipped.summary(), stacklevel=1)
+
+    def extend(self, addition: Addition) -> None:
+        """Work out further columns once for each row, unless the table came with them."""
+        if names := [name for name in addition.columns if name not in self._values]:
+            self._values |= zip(names, addition.values(self.chunk, names), strict=True)
+            self.columns = list(self._values)
+
+    @property
+    def chunk(self) -> Chunk:
+        """This has every row, and then an empty one."""
+        rows = self._values or {self.join.key: pa.nulls(self._keys.rows)}
+        return Chunk(pa.record_batch(rows), partial("{}, row {}".format, self.join.file))
+
+    @property
+    def keys(self) -> pa.Array:
+        return self._keys.ids
+
+    def rows_of(self, chunk: Chunk) -> Integers:
+        numbers = self._keys.look_up(read_ids(chunk, self.join.key, self._spelling))
+        return np.where(numbers > 0, numbers, self._keys.rows) - 1
+
+    def values(self, chunk: Chunk, names: Sequence[str]) -> list[pa.Array]:
+        rows = pa.array(self.rows_of(chunk))
+        return [self._values[name].take(rows) for name in names]
+
+    def origin(self, name: str) -> tuple[Source, str]:
+        return self._source, name.removeprefix(self.join.prefix)
+
+    def save(self, path: Path, wanted: Collection[str]) -> None:
+        """Write the key and these of the columns, in a form that `open_table` takes."""
+        kept = {
+            k.removeprefix(self.join.prefix): x[:-1] for k, x in self._values.items() if k in wanted
+        }
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            pq.write_table(pa.table({self._key: self.keys} | kept), file, compression="zstd")

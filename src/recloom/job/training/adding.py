@@ -1,0 +1,127 @@
+"""Giving a job's files their side tables, their users' histories and their texts' vectors."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from recloom._io.remote import absolute
+from recloom.artifact.mirror import local_copy
+from recloom.artifact.stored import StoredModel
+from recloom.data.cache import Cache
+from recloom.data.files import File
+from recloom.data.source import Source
+from recloom.errors import UserError
+from recloom.features.added import HISTORIES, Added
+from recloom.features.histories import Histories, clock_of
+from recloom.features.roles.catalog import Column
+from recloom.features.roles.lists import List
+from recloom.features.roles.vectors import Vector
+from recloom.features.side_tables import SideTable, open_table, settled
+from recloom.features.text_vectors import encoded_columns, vector_column
+from recloom.job.config.stages import Config, ModelSections, ResolvedConfig
+from recloom.job.text_encoder import PretrainedEncoder, located
+
+
+def join_tables(
+    config: Config, files: Sequence[Sequence[File]], sources: Sequence[Source]
+) -> list[SideTable]:
+    """`files` are those of each join."""
+    data, tables = config.data, []
+    for join, own in zip(data.joins, files, strict=True):
+        parts = open_table(join, own, [*sources[0].columns, *config.columns])
+        if labels := {*data.labels} & {join.prefix + x for x in parts[0].columns} - {
+            *sources[0].columns
+        }:
+            raise UserError(f"The label {min(labels)!r} is in {join.file}. It must be in the log.")
+        join = settled(join, parts[0], sources[0], [*data.labels, data.weight])
+        join = join.model_copy(update={"file": absolute(join.file)})
+        tables.append(table := SideTable(join, parts, data.id_spelling, skips=data.skips_bad_rows))
+        for source in sources:
+            source.require([join.key], f"to join {parts[0].path} by")
+            source.additions.append(table)
+    return tables
+
+
+def derived_columns(config: ModelSections) -> set[str]:
+    """A config may list these, which no file has."""
+    names = set(map(vector_column, encoded_columns(config.columns)))
+    return names | (
+        {config.data.history_column or "history"} if config.data.has_histories else set()
+    )
+
+
+def check_events(config: Config) -> None:
+    data = config.data
+    given = {"--user": data.user, "--item": data.item, "--time": data.time}
+    if any(given.values()) and not (data.user and data.item):
+        raise UserError("--user and --item go together, and --time needs both. Name their columns.")
+    names = [*filter(None, given.values()), *data.labels]
+    if len(set(names)) < len(names):
+        raise UserError("--user, --item, --time and --label need different columns. Check them.")
+    if data.user and data.labels and not data.time and data.history != "none":
+        warnings.warn("Without --time, the rows get no histories.", stacklevel=1)
+
+
+def with_derived(
+    config: Config, data: dict[str, Any], columns: dict[str, Column], reasons: dict[str, str]
+) -> None:
+    """Add the derived columns to those of the files, and settle their names in `data`."""
+    for name, (encoder, revision) in encoded_columns(columns).items():
+        known = config.columns.get(derived := vector_column(name))
+        if derived in columns and known is None:
+            raise UserError(f"{name!r} has an encoder, whose column is {derived!r}. Rename yours.")
+        encoder = absolute(encoder) if Path(encoder).is_dir() else encoder
+        if known is None or not (revision and known.model_dump()["size"]):
+            revision = located(encoder, revision)[1]
+            size = PretrainedEncoder(None, encoder, revision)(["a"]).shape[1]
+            known = Column.model_validate({"role": Vector.name, "size": size})
+        columns[name] = columns[name].model_copy(update={"encoder": encoder, "revision": revision})
+        columns[derived], reasons[derived] = known, f"from {encoder}"
+    if config.data.has_histories:
+        free = [x for x in ("history", f"{config.data.item}_history") if x not in columns]
+        if (name := config.data.history_column or next(iter(free), "history")) in columns:
+            raise UserError(f"The files have a column {name!r}. Set another data.history_column.")
+        item = columns[config.data.item]
+        shared = (item.table or config.data.item) if item.role == "id" else ""
+        own = {"role": List.name, "table": shared}
+        given = (
+            config.columns[name].model_dump(exclude_unset=True) if name in config.columns else {}
+        )
+        columns[name], data["history_column"] = Column.model_validate(own | given), name
+        reasons[name] = (
+            f"each user's {'positive ' * (config.data.history == 'positive')}earlier items"
+        )
+
+
+def add_the_rest(
+    config: ResolvedConfig,
+    tables: Sequence[SideTable],
+    train: Sequence[Source],
+    cache: Cache | None,
+    resumed: Path | None,
+) -> Added:
+    """Work out what is added row by row. Histories take a pass over the files."""
+    data, added = config.data, Added(tables)
+    added.add_vectors(config.columns, partial(PretrainedEncoder, cache))
+    if not (data.has_histories and config.columns[data.history_column].kind.is_input):
+        return added
+    if resumed is not None:
+        added.histories = Histories.load(_histories_of(resumed), data, data, config.columns)
+        return added
+    clock = clock_of(data.time, config.columns[data.time], train, data, data.skips_bad_rows)
+    earlier = config.training.init_from
+    added.histories = Histories(data, data, clock, "|")
+    added.histories.learn(
+        train,
+        config.tasks[0],
+        data.skips_bad_rows,
+        _histories_of(local_copy(earlier)) if earlier else None,
+    )
+    return added
+
+
+def _histories_of(run: Path) -> Path:
+    StoredModel(run).manifest.verify(run, [HISTORIES])
+    return run / HISTORIES

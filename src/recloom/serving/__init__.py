@@ -1,0 +1,3 @@
+"""Using a bundle without PyTorch."""
+
+__all__: list[str] = []
