@@ -4,6 +4,7 @@ import difflib
 import importlib
 import importlib.util
 import math
+import sys
 from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
@@ -42,12 +43,17 @@ def suggest(name: str, known: Iterable[str], show: Callable[[str], str] = str) -
     return f"Choose from {', '.join(repr(show(c)) for c in choices[:_MAX_LISTED])}{more}."
 
 
+def require_extra(what: str, extra: str, *modules: str) -> None:
+    if not all(
+        sys.modules.get(x, sys) is not None and importlib.util.find_spec(x) for x in modules
+    ):
+        raise UserError(f"{what} needs an extra. Run: pip install 'recloom[{extra}]'")
+
+
 def required(module: str, extra: str, what: str) -> Any:
     """Import a module that comes with one of Recloom's extras."""
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise UserError(f"{what} needs an extra. Run: pip install 'recloom[{extra}]'") from None
+    require_extra(what, extra, module)
+    return importlib.import_module(module)
 
 
 def is_whole_number(
@@ -79,9 +85,3 @@ def positive_number(name: str, value: Any) -> float:
     if not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
     return float(value)
-
-
-def require_extra(what: str, extra: str, *modules: str) -> None:
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        names = " ".join(name.replace("_", "-") for name in missing)
-        raise UserError(f"{what} needs the {extra!r} extra. Run: pip install {names}")

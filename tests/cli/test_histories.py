@@ -80,11 +80,12 @@ def test_scoring_reads_the_stored_histories_or_the_rows_own_and_no_other_row(fol
         {"who": 1, "what": 2, "when": now},
         {"who": 1, "what": 2, "when": now, "history": []},
         {"who": 1, "what": 2, "when": None},
+        {"who": 1, "what": 2, "when": now, "history": np.nan},
     ]
     together = scorer.score(rows)["y"]
     np.testing.assert_allclose([scorer.score([x])["y"][0] for x in rows], together, atol=1e-6)
     assert together[1] == pytest.approx(together[5], abs=1e-6)
-    assert min(together[[2, 4, 6]]) > 0.7 > 0.3 > together[3]
+    assert min(together[[2, 4, 6, 7]]) > 0.7 > 0.3 > together[3]
 
 
 def test_the_next_day_adds_to_the_histories_without_repeating_them(recloom, folder):

@@ -143,6 +143,7 @@ def test_columns_whose_names_are_taken_get_a_prefix(recloom, tmp_path):
         ("item,user_id\n7,x\n", "", "the key is not clear"),
         ("id,a\n7,x\n", ":item", "write item=COLUMN"),
         ("id,a\n7,x\n", ":id", "has no input column 'id'"),
+        ("id,y2,USER ID\n7,x,1\n", ":item=y3", "call reset_index()"),
         ("item\n7\n", "", "has only its key"),
         ('item,a\n7,"[0.5, 1.5]"\n8,"[1.5, 1]"\n999,[0.5]\n', "", "line 4, column 'a'"),
     ],

@@ -187,3 +187,11 @@ def test_a_loss_and_a_metric_of_your_own(recloom, frame, tmp_path):
     assert found == pytest.approx(oracle.median_absolute_error(frame["y"], scores), 1e-5)
     arguments = tmp_path / "rows.csv", "--label=y", f"--set=labels.y.loss={__name__}:summed"
     assert "each row's loss" in recloom("train", *arguments, "--out", tmp_path / "b", code=2).err
+
+
+def test_a_positive_that_never_occurs_gets_a_warning(recloom, frame, tmp_path):
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    said = recloom(
+        "init", tmp_path / "a.csv", "--label=kind", '--set=labels.kind.positive=["none", "lwo"]'
+    )
+    assert "Label 'kind' is never 'lwo'" in said.err

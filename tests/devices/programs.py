@@ -8,6 +8,7 @@ import torch
 
 from recloom._torch import devices
 from recloom.cli import main
+from recloom.embedding import Adagrad, BatchedEmbedding, DynamicTable, Table
 from recloom.metrics import MetricSet, Task
 from recloom.train import PreciseBatchNorm, StepResult, Trainer
 from tests.devices.stand_in import DEVICE, StandIn
@@ -25,6 +26,18 @@ def commands(text):
 
 def mixing():
     torch.ones(2)[torch.ones(2, dtype=torch.bool).to(DEVICE)]
+
+
+def indexed_tables():
+    for device, cache_rows in ((torch.device("cpu"), None), (DEVICE, 12)):
+        torch.manual_seed(0)
+        tables = [Table("c", 60, 4, cache_rows=cache_rows), DynamicTable("d", 12, 4)]
+        op = BatchedEmbedding(tables, kernels="reference").to(device)
+        optimizer = Adagrad(op, lr=0.1)
+        for ids in torch.randint(60, (10, 16)):
+            op(ids.to(device), torch.arange(17).to(device)).sin().sum().backward()
+            optimizer.step()
+        print(json.dumps([op.state_dict()[f"{x}.weight"].cpu().tolist() for x in "cd"]))
 
 
 def without_float64():

@@ -61,3 +61,8 @@ def test_the_loop_and_the_metrics_need_no_float64_on_the_device():
     expected, found = map(json.loads, on_stand_in("without_float64").stdout.splitlines())
     assert found == pytest.approx(expected, abs=1e-5)
     assert torch.tensor([*found.values()]).isfinite().all()
+
+
+def test_cached_and_dynamic_tables_train_as_on_the_cpu():
+    on_cpu, on_device = map(json.loads, on_stand_in("indexed_tables").stdout.splitlines())
+    torch.testing.assert_close(on_device, on_cpu)

@@ -6,11 +6,15 @@ CRC-32 of all the bytes that follow it.
 """
 
 import json
+import mmap
 import os
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from recloom._io.files import atomic
 
@@ -125,3 +129,33 @@ def verify(path: Path) -> None:
             checksum = zlib.crc32(block, checksum)
     if stored != b"%s%08x" % (_OPENING, checksum):
         raise DamagedFileError(f"{path} does not match its checksum")
+
+
+class Array(NamedTuple):
+    """NumPy has no bfloat16, so that comes as uint16, and the `code` tells them apart."""
+
+    code: str
+    values: NDArray[Any]
+
+
+def map_arrays(path: Path) -> dict[str, Array]:
+    """Map a file's tensors, which any number of processes then share. It checks no checksum."""
+    with path.open("rb") as file:  # All is read through one handle, as the file may be replaced.
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    start = _LENGTH_BYTES + int.from_bytes(mapping[:_LENGTH_BYTES], "little")
+    types = {code: name for name, code in DTYPE_CODES.items()} | {"BF16": "uint16"}
+    return {
+        name: Array(code, np.ndarray(shape, types[code], mapping, start + offsets[0]))
+        for name, (code, shape, offsets) in Header.decode(mapping[:start]).entries.items()
+    }
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Equal arrays give equal bytes, in whatever order they come."""
+    entries, end = {}, 0
+    for name in sorted(arrays, key=lambda name: (-arrays[name].values.itemsize, name)):
+        code, values = arrays[name]
+        entries[name] = Entry(code, values.shape, (end, end := end + values.nbytes))
+    write(
+        path, Header({}, entries), (arrays[x].values.ravel().view(np.uint8).data for x in entries)
+    )

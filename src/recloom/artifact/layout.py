@@ -14,6 +14,9 @@ BEST, REPORT, TRACES, WORKLOAD = "best.json", "report.html", "traces", "workload
 # These are only in a bundle.
 ONNX = "model.onnx"
 
+# These are in a published delta. A run keeps the weights that it has last published.
+DELTA_MANIFEST, DELTA, PUBLISHED = "delta.json", "delta.safetensors", "published.safetensors"
+
 
 def text_encoder(revision: str) -> tuple[str, str]:
     """Give the files of a pretrained encoder's graph and of its tokenizer."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from recloom._io.remote import Location, Url
+from recloom._io.safetensors_file import map_arrays, read_header
 from recloom.artifact import layout
 from recloom.artifact.manifest import BundleManifest, RunManifest, is_bundle, reading
 from recloom.artifact.run_folder import is_run
@@ -13,8 +14,10 @@ from recloom.data.files import File
 from recloom.errors import UserError
 from recloom.features.added import HISTORIES, Added, Encoders, is_added_file, table_file
 from recloom.features.encoder import Encoder
+from recloom.features.hashing import WideIds
 from recloom.features.histories import Histories
 from recloom.features.preprocessor import Preprocessor
+from recloom.features.roles.base import Tables
 from recloom.features.roles.catalog import Column
 from recloom.features.settings import EncodingSettings, Join
 from recloom.features.side_tables import SideTable, open_table, parse_join
@@ -54,7 +57,27 @@ class StoredModel:
             encoder = Encoder.load(self.folder, columns, settings)
             if to_go_on and Encoder.RARE_IDS in self.manifest.files:
                 encoder.load_rare_ids(self.folder)
+            if encoder.wide and not to_go_on:
+                arrays = map_arrays(self.weights_file())
+                keys = self.id_keys(encoder).items()
+                held: Tables = {
+                    k: WideIds(encoder.wide[k].options, arrays[x].values[1:]) for k, x in keys
+                }
+                encoder = encoder.with_tables(held)
         return encoder
+
+    def weights_checksum(self) -> str:
+        with reading(self.folder):
+            return read_header(self.weights_file()).metadata["crc32"]
+
+    def id_keys(self, encoder: Encoder) -> dict[str, str]:
+        """Say where among the weights each dynamic table has its ids."""
+        if not encoder.wide:
+            return {}
+        with reading(self.folder):
+            keys = read_header(self.weights_file()).entries
+            by_end = {".".join(key.split(".")[-3:]): key for key in keys}
+            return {x: by_end[f"operator.{encoder.shape.table_names[x]}.ids"] for x in encoder.wide}
 
     def preprocessor(
         self,
@@ -62,10 +85,12 @@ class StoredModel:
         settings: Any,
         encoders: Encoders,
         newer: Sequence[str] = (),
+        *,
+        to_go_on: bool = False,
     ) -> Preprocessor:
         """`settings` are the config's `[data]`. `newer` are side tables, as `--join` takes them."""
         encoder, given = (
-            self.encoder(columns, settings),
+            self.encoder(columns, settings, to_go_on=to_go_on),
             [Join.model_validate(parse_join(x)) for x in newer],
         )
         self.manifest.verify(self.folder, [x for x in self.manifest.files if is_added_file(x)])

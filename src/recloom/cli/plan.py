@@ -49,7 +49,8 @@ def _show_plan(plan: Mapping[str, Any]) -> None:
     tables.add_column("Ranks")
     for table in plan["tables"]:
         name, shape = output.printable(table["name"]), (f"{table['rows']:,}", str(table["dim"]))
-        tables.add_row(name, *shape, table["placement"], _spans(table["ranks"]))
+        placement = table["placement"] + ", dynamic" * table.get("dynamic", False)
+        tables.add_row(name, *shape, placement, _spans(table["ranks"]))
     ranks = output.figures("Rank", "Shards", "Memory", "Lookups a step", "Traffic a step")
     for number, rank in enumerate(plan["ranks"]):
         memory, traffic = (bytes_text(rank[key]) for key in ("memory_bytes", "traffic_bytes"))

@@ -73,6 +73,15 @@ def train(
         bool, Option("--record-workload", help="Summarise the lookups, for `recloom replay`.")
     ] = False,
     trust_code: TrustCode = False,
+    stream: Annotated[
+        bool, Option("--stream", help="Score and learn in one pass. DATA may be - for a pipe.")
+    ] = False,
+    follow: Annotated[
+        bool, Option("--follow", help="With --stream, keep reading as more rows and files come.")
+    ] = False,
+    publish: Annotated[
+        str | None, Option(metavar="DIR", help="With --stream, write bundles and deltas there.")
+    ] = None,
 ) -> None:
     """Train a model, and keep the best one in a new folder."""
     share_the_cores()
@@ -89,6 +98,9 @@ def train(
     flags = {
         **data_flags(data, valid, labels, joins, user, item, time),
         "data.refit": refit,
+        "stream.enabled": stream or None,
+        "stream.follow": follow or None,
+        "stream.publish": publish,
         "model.name": model,
         "training.epochs": epochs,
         "training.batch_size": batch_size,

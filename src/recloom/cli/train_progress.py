@@ -1,5 +1,6 @@
 """What `recloom train` says as it goes, and when it is cut short."""
 
+import math
 import shlex
 import signal
 import sys
@@ -100,6 +101,8 @@ def run_training(
         from recloom.sharding import RankError
 
         try:
+            if config.stream.enabled:
+                return _run_stream(job, listener, again)
             outcome = session.train(job)
         except KeyboardInterrupt as error:
             listener.stop_spinner()
@@ -112,7 +115,7 @@ def run_training(
                 sys.exit(2)  # Rank 0 reports it.
             raise
     if not leads:
-        return
+        return None
     if outcome.best_epoch:
         print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
     else:
@@ -125,6 +128,28 @@ def run_training(
     print(f"Try: recloom evaluate {shlex.quote(shown)} NEW_DATA")
     if outcome.out_of_time:
         output.note(f"Stopped at the time limit, run.max_minutes. To go on:\n  {again}")
+    return None
+
+
+def _run_stream(job: TrainingJob, listener: _Listener, again: str) -> None:
+    from recloom.job.streaming.session import stream
+
+    listener.stop_spinner()
+    result = stream(job)
+    window = {
+        k.replace("/window_", "/", 1): x for k, x in result.metrics.items() if "/window_" in k
+    }
+    lifetime = {key: result.metrics[key] for key in window if key in result.metrics}
+    usual = {f"{x.column}/{name}": math.nan for x in result.config.tasks for name in x.metrics}
+    print(f"All {result.rows:,} rows, each scored before it was learnt:")
+    output.show_metrics(result.config.tasks, usual | lifetime)
+    print(f"The last {min(result.config.stream.window, result.rows):,}:")
+    output.show_metrics(result.config.tasks, window)
+    print(
+        with_urls(f"The model is in {job.folder}, with each row's score in {layout.PREDICTIONS}.")
+    )
+    if result.out_of_time:
+        output.note(f"Stopped before the input's end. To go on:\n  {again}")
 
 
 def _interrupted(error: KeyboardInterrupt, out: Path, again: str, quiet: bool) -> NoReturn:

@@ -25,6 +25,9 @@ class File:
     partitions: dict[str, str] = field(default_factory=dict)  # from folders such as day=7
     named: bool = True  # A file that was given all by itself must have rows.
     length: int | None = None  # If this is given, any later bytes are not read.
+    start: int = 0  # The rows of plain text may begin at a later byte,
+    lines_before: int = 0  # after so many lines.
+    most_rows: int | None = None
     may_lack_columns: bool = False  # A table's older parts lack the columns that came later.
 
 

@@ -32,7 +32,10 @@ class Source:
     def __init__(self, file: File, settings: ReadSettings, expected: Collection[str]) -> None:
         self.file, self.path, self.is_local = file, file.path, isinstance(file.path, Path)
         self._name = "/".join([*map("=".join, file.partitions.items()), self.path.name])
-        self._format = open_format(Candidate(self.path, settings, expected, file.length))
+        self._format = open_format(
+            Candidate(self.path, settings, expected, file.length, file.start, file.lines_before)
+        )
+        self.has_lines = self._format.has_lines
         names = [name.strip() for name in self._format.names]
         if len(names) > limits.COLUMNS:
             raise UserError(
@@ -131,6 +134,7 @@ class Source:
         width, before, empty = len(self._format.names), 0, True
         positions = {name: position for position, name in enumerate(self.columns)}
         needed = list(dict.fromkeys([*names, *filter(None, [self._impressions])]))
+        left = self.file.most_rows
         stored = [positions[name] for name in needed if positions[name] < width] or [0]
         constants = dict(enumerate(self._constants.values(), width))
         for arrays, place in self._format.read(stored, skipped):
@@ -140,11 +144,18 @@ class Source:
             read |= {at: pa.repeat(pa.scalar(x, pa.string()), count) for at, x in constants.items()}
             columns = {name: read[positions[name]] for name in needed}
             if self._impressions:
-                lines = pa.array([f"{self._name} {before + n}" for n in range(1, count + 1)])
+                lines = pa.array(
+                    [
+                        f"{self._name} {self.file.lines_before + before + n}"
+                        for n in range(1, count + 1)
+                    ]
+                )
                 columns, place = one_row_each(columns, self._impressions, place, lines)
             before, empty = before + count, False
             if len(batch := pa.record_batch({name: columns[name] for name in names})):
-                yield Chunk(batch, place, self.decimal)
+                yield Chunk(batch[:left], place, self.decimal)
+            if left is not None and (left := left - len(batch)) <= 0:
+                break
         if empty and self.file.named and not self._is_portion:
             why = f"Every one was skipped. {skipped.first}" if skipped.rows else "Give it some."
             raise UserError(f"{self.path} has column names but no rows. {why}")

@@ -10,7 +10,7 @@ from recloom.embedding.optim.adam import LAMB, Adam, PartialRowwiseAdam, Partial
 from recloom.embedding.optim.base import SparseOptimizer
 from recloom.embedding.optim.combined import CombinedOptimizer
 from recloom.embedding.optim.sgd import LARS, SGD
-from recloom.embedding.store.table import Table
+from recloom.embedding.store.table import DynamicTable, Table
 
 __all__ = [
     "LAMB",
@@ -20,6 +20,7 @@ __all__ = [
     "Adam",
     "BatchedEmbedding",
     "CombinedOptimizer",
+    "DynamicTable",
     "EmbeddingCollection",
     "PartialRowwiseAdam",
     "PartialRowwiseLAMB",

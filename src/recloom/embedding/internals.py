@@ -6,7 +6,7 @@ operator would take a name away from its tables.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
@@ -20,16 +20,32 @@ from recloom.embedding.operator.sparse_batch import SparseBatch
 from recloom.embedding.optim.base import SparseOptimizer, State
 from recloom.embedding.store.table import Table
 
+if TYPE_CHECKING:
+    from recloom.embedding.operator.indexed import DynamicModule
+
 
 def table_module(operator: Operator, name: str) -> TableModule:
     return operator._table_module(name)
 
 
 def table_modules(model: nn.Module) -> dict[str, TableModule]:
-    """Return each table of a model, by its `state_dict` key."""
+    """Return each table of a model that has a row for every id, by its `state_dict` key."""
     modules = model.named_modules(remove_duplicate=False)
     tables = ((name, each) for name, each in modules if isinstance(each, TableModule))
-    return {f"{name}.weight": each for name, each in tables if not isinstance(each, BorrowedTable)}
+    plain = ((name, x) for name, x in tables if not isinstance(x, BorrowedTable))
+    return {f"{name}.weight": each for name, each in plain if not hasattr(each, "index")}
+
+
+def dynamic_modules(model: nn.Module) -> "dict[str, DynamicModule]":
+    """Return each dynamic table of a model, by the prefix of its `state_dict` keys."""
+    modules: Any = model.named_modules(remove_duplicate=False)
+    tables = ((name, each) for name, each in modules if isinstance(each, TableModule))
+    return {f"{name}.": cast("DynamicModule", x) for name, x in tables if hasattr(x, "declared")}
+
+
+def has_index(operator: BatchedEmbedding) -> bool:
+    """Say whether any of its tables is dynamic or cached."""
+    return operator._has_index
 
 
 def is_borrowed(operator: BatchedEmbedding) -> bool:

@@ -1,7 +1,9 @@
 """Turning a file's cells into a model's inputs, the same way in training and afterwards."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ import pyarrow.parquet as pq
 from recloom._io.files import atomic, write_text
 from recloom.data.chunk import Chunk
 from recloom.data.threads import each
-from recloom.features.hashing import Buckets
+from recloom.features.hashing import Buckets, WideIds
 from recloom.features.labels import Scale
 from recloom.features.roles.base import Embedding, Encoded, Kept, Role, Tables
 from recloom.features.roles.catalog import Column, columns_read, make_roles
@@ -24,6 +26,11 @@ from recloom.features.vocabulary import Counts, Vocabulary
 _DESCRIPTION, _VOCABULARIES = "encoder.json", "vocabularies.parquet"
 _IDS, _COUNTS = {"ids": pa.large_string()}, {"counts": pa.int64()}
 _COUNTED_AT_ONCE = 1 << 20
+
+
+def table_name(number: int, column: str) -> str:
+    """A column's name may be anything, whereas a table's becomes a key of the saved weights."""
+    return f"{number}_{re.sub(r'[^A-Za-z0-9]+', '_', column)}"
 
 
 class Feature(NamedTuple):
@@ -48,6 +55,11 @@ class Shape(NamedTuple):
     early_rows: Mapping[str, int] = {}
     weighted: Sequence[int] = ()  # These are the places, among the lists, of those with weights.
     described: Sequence[str] = ()  # These features' ids come with a text that describes them.
+    dynamic: Mapping[str, Mapping[str, Any]] = {}  # These are the options of such tables.
+
+    @property
+    def table_names(self) -> dict[str, str]:
+        return {table: table_name(number, table) for number, table in enumerate(self.table_rows)}
 
     @property
     def singles(self) -> int:
@@ -85,9 +97,11 @@ class Encoder:
             settings.index_dtype,
             settings.offset_dtype,
             scales,
-            {n: t.rows - t.late for n, t in tables.items() if isinstance(t, Vocabulary)},
+            {n: t.rows - t.late for n, t in tables.items() if isinstance(t, Vocabulary)}
+            | {n: t.rows for n, t in self.wide.items() if t.held is not None},
             [n for n, x in enumerate(x for _, (_, x) in named if x.is_list) if x.is_weighted],
             sorted({role.describes for role in roles.values()} & self.features.keys()),
+            {name: table.options for name, table in self.wide.items() if table.held is None},
         )
         self.columns = columns_read(roles)
         # These say where each column's numbers begin, and where its features lie.
@@ -102,6 +116,15 @@ class Encoder:
         """The tables that are not hashed, in the order of the features that own them."""
         tables = ((name, self.tables.get(name)) for name in self.shape.table_rows)
         return {name: table for name, table in tables if isinstance(table, Vocabulary)}
+
+    @property
+    def wide(self) -> dict[str, WideIds]:
+        return {name: table for name, table in self.tables.items() if isinstance(table, WideIds)}
+
+    def with_tables(self, tables: Tables, settings: EncodingSettings | None = None) -> "Encoder":
+        """Put these in place of some tables. This encoder is of no use afterwards."""
+        self.tables |= tables
+        return Encoder(self.roles, self.tables, self.scales, settings or self._settings)
 
     @property
     def spelt_twice(self) -> list[str]:
@@ -161,6 +184,16 @@ class Encoder:
         in_order = [lists[place] for place in sorted(lists)]
         return Rows(dense.T.copy(), ids.T.copy(), in_order, *targets, dict(sorted(scales.items())))
 
+    def with_rows_held(self, rows: Rows) -> Rows:
+        """Turn the hashes that a stream was trained on into this trained model's rows."""
+        tables, ids, lists = [*self.shape.features.values()], rows.ids.copy(), list(rows.lists)
+        for place, table in ((n, self.wide[x]) for n, x in enumerate(tables) if x in self.wide):
+            if (number := place - self.shape.singles) < 0:
+                ids[:, place] = table.rows_of(ids[:, place])
+            else:
+                lists[number] = table.rows_of(lists[number][0]), lists[number][1]
+        return replace(rows, ids=ids, lists=lists)
+
     def count_unseen(self, rows: Rows, *, before_refit: bool = False) -> dict[str, tuple[int, int]]:
         """For each column with a vocabulary, count its ids and those that have no row."""
         counts, limits = {}, self.shape.early_rows if before_refit else self.shape.table_rows
@@ -183,6 +216,7 @@ class Encoder:
             "columns": list(self.roles),
             "features": {key: feature._asdict() for key, feature in self.features.items()},
             "buckets": {n: t.rows for n, t in self.tables.items() if isinstance(t, Buckets)},
+            "dynamic": {name: table.options for name, table in self.wide.items()},
             "scales": self.scales,
             "spelt_twice": self.spelt_twice,
             "late_ids": {n: t.late for n, t in self.vocabularies.items() if t.late},
@@ -220,6 +254,7 @@ class Encoder:
         late = saved.get("late_ids", {})
         tables: Tables = {n: Vocabulary(ids, late.get(n, 0)) for n, [ids] in stored.items()}
         tables |= {name: Buckets(rows) for name, rows in saved["buckets"].items()}
+        tables |= {name: WideIds(options) for name, options in saved.get("dynamic", {}).items()}
         roles = make_roles(columns, settings, tables)
         # Format 1 has the inputs in the order of the config.
         if set(order := saved.get("columns", roles)) != roles.keys():

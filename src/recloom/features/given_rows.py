@@ -1,5 +1,6 @@
 """Rows that a program hands to a trained model, as chunks."""
 
+import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -36,3 +37,10 @@ def chunks_of(
 
 def _place(first: int, row: int) -> str:
     return f"Row {first + row}"
+
+
+def as_paths(joins: Any) -> list[str]:
+    tables = joins if isinstance(joins, list | tuple) else [joins]
+    if not all(isinstance(table, str | os.PathLike) for table in tables):
+        raise UserError("joins takes the paths of side tables. Write each to a file first.")
+    return [os.fspath(table) for table in tables]

@@ -2,6 +2,7 @@
 
 import zlib
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -50,3 +51,31 @@ def wide_hash(ids: pa.Array) -> NDArray[np.uint64]:
     codes = np.empty(len(ids), np.int64)
     _fnv(*buffers_of(ids), codes)
     return mixed(codes.view(np.uint64))
+
+
+@dataclass
+class WideIds:
+    """Stands in for a vocabulary where a dynamic table takes the ids' 63-bit hashes.
+
+    Attributes:
+        options: Those of the table.
+        held: For a trained model, whose table is then a plain one, the sorted hashes that have
+            rows, from row 1.
+    """
+
+    options: dict[str, Any]
+    held: Integers | None = None
+
+    @property
+    def rows(self) -> int:
+        return 1 + int(self.options["capacity"] if self.held is None else len(self.held))
+
+    def look_up(self, ids: pa.Array) -> Integers:
+        return self.rows_of((wide_hash(ids) >> np.uint64(1)).view(np.int64))
+
+    def rows_of(self, hashes: NDArray[Any]) -> Integers:
+        if self.held is None or not len(self.held):
+            return hashes if self.held is None else np.zeros_like(hashes)
+        places = self.held.searchsorted(hashes).clip(max=len(self.held) - 1)
+        rows: Integers = (places + 1) * (self.held[places] == hashes)
+        return rows

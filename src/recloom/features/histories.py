@@ -13,10 +13,10 @@ import pyarrow.parquet as pq
 from recloom._io.files import atomic
 from recloom._native.compiler import loop
 from recloom.data.additions import Addition
-from recloom.data.cells.ids import read_ids, read_lists
-from recloom.data.cells.text import as_numpy
+from recloom.data.cells.ids import is_list, read_ids, read_lists
+from recloom.data.cells.text import as_numpy, as_text
 from recloom.data.chunk import Chunk, Mask, Skipped
-from recloom.data.mixed import unmixed
+from recloom.data.mixed import is_mixed
 from recloom.data.source import Source
 from recloom.data.threads import ahead
 from recloom.errors import UserError
@@ -164,7 +164,7 @@ class Histories(Addition):
             return [lists]
         ids, lengths = read_lists(chunk, name, self._separator, self._spelling)
         given = _latest(ids, None, lengths.cumsum(), lengths, settings.history_events)
-        return [pc.if_else(unmixed(chunk.batch[name]).is_valid(), given, lists)]
+        return [pc.if_else(_is_given(chunk.batch[name]), given, lists)]
 
     def save(self, path: Path) -> None:
         table = pa.table(list(self.events.spelt()), ["user", "item", "time"])
@@ -189,6 +189,14 @@ class Histories(Addition):
         )
         histories._hold(events)
         return histories
+
+
+def _is_given(cells: pa.Array) -> Any:
+    """Only a list can be an empty history. An empty cell is no history at all."""
+    if is_list(cells.type):
+        return cells.is_valid()
+    has_text = pc.not_equal(as_text(cells), "")
+    return pc.or_(has_text, cells.field("items").is_valid()) if is_mixed(cells) else has_text
 
 
 def _latest(

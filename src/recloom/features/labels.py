@@ -93,12 +93,12 @@ class TargetReader:
         """This is the column of groups, if they must stay whole."""
         return self.group if any(label.is_listwise for label in self.labels) else ""
 
-    def read(self, chunk: Chunk) -> tuple[Chunk, Targets]:
-        """Give the rows that have a label, and their targets. The others are not read further."""
+    def read(self, chunk: Chunk, every_row: bool = False) -> tuple[Chunk, Targets]:
+        """Give the rows that have a label, or `every_row`, and their targets."""
         values = np.empty((len(chunk), sum(label.outputs for label in self.labels)), np.float32)
         for span, label in zip(spans_of(self.labels), self.labels, strict=True):
             values[:, span] = label.read(chunk).reshape(-1, label.outputs)
-        kept = np.isnan(values).sum(1) < values.shape[1]
+        kept = (np.isnan(values).sum(1) < values.shape[1]) | every_row
         chunk = chunk.only(kept)
         targets = Targets.none(len(chunk))._replace(labels=values[kept])
         if chunk.numbers is not None:

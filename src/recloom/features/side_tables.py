@@ -19,7 +19,7 @@ from recloom.data.cells.ids import read_ids
 from recloom.data.cells.text import as_numpy
 from recloom.data.chunk import Chunk, Skipped
 from recloom.data.files import File, expand
-from recloom.data.names import folded
+from recloom.data.names import folded, is_named_like_an_id
 from recloom.data.source import Source, sources_of
 from recloom.errors import UserError, suggest
 from recloom.features.roles.base import Role
@@ -54,6 +54,16 @@ def settled(join: Join, table: Source, log: Source, outputs: Collection[str]) ->
             f"{table.path} and the log have {f'the columns {shared}' if shared else 'no column'} "
             f"in common, so the key is not clear. Name it, as in --join {shlex.quote(example)}."
         )
+    if not (
+        join.key
+        or join.table_key
+        or is_named_like_an_id(table_key)
+        or table.columns[0] == table_key
+    ):
+        raise UserError(
+            f"{table.path} shares only {table_key!r} with the log, which does not look like its "
+            "key. Name the key after the file, as in FILE:KEY or FILE:LOG_COLUMN=TABLE_COLUMN."
+        )
     key = join.key or own.get(folded(table_key), table_key)
     if key not in log.columns or key in outputs:
         raise UserError(
@@ -61,7 +71,8 @@ def settled(join: Join, table: Source, log: Source, outputs: Collection[str]) ->
             + suggest(key, own.values())
         )
     table.require(
-        [table_key], f"to join by. If its name differs, write {key}=COLUMN after the file"
+        [table_key],
+        f"to join by. If its name differs, write {key}=COLUMN after the file; if it is a data frame's index, call reset_index() before saving",
     )
     prefix, taken = join.prefix, set(map(folded, log.offered))
     names = [name for name in table.columns if name not in (table_key, *table.index_columns)]
@@ -78,6 +89,14 @@ def settled(join: Join, table: Source, log: Source, outputs: Collection[str]) ->
         f"{table.path} would add a second column {prefix + twins[0]!r}. Give it another prefix "
         "under [[data.joins]]."
     )
+
+
+def _without_blanks(chunk: Chunk) -> Chunk:
+    """A spreadsheet leaves rows with nothing but delimiters."""
+    if any(column.type != pa.large_string() for column in chunk.batch.columns):
+        return chunk
+    lengths = (as_numpy(pc.binary_length(x.fill_null(""))) for x in chunk.batch.columns)
+    return chunk.only(np.any([*lengths], 0))
 
 
 class SideTable(Addition):
@@ -108,7 +127,7 @@ class SideTable(Addition):
             for chunk in source.chunks([self._key, *names], self._skipped):
                 batch = chunk.batch.select([self._key, *names])
                 named = batch.rename_columns([join.key, *self.columns])
-                chunks.append(Chunk(named, chunk.place, chunk.file_decimal))
+                chunks.append(_without_blanks(Chunk(named, chunk.place, chunk.file_decimal)))
         self._chunks = [self._skipped.readable(chunk, self._keys_in) for chunk in chunks]
         self._index()
 

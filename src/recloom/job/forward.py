@@ -34,7 +34,9 @@ def outputs_of(model: nn.Module, batch: Batch, tasks: int) -> torch.Tensor:
     return outputs.float()
 
 
-def measure(objective: Objective, model: nn.Module, batch: Batch) -> Measured:
+def loss_and_outputs(
+    objective: Objective, model: nn.Module, batch: Batch
+) -> tuple[torch.Tensor, torch.Tensor]:
     if model.training and isinstance(getattr(model, "module", model), Blend):
         # Each member has its own loss, so that none leans on another.
         members = model(batch.dense, batch.sparse, apart=True)
@@ -50,6 +52,11 @@ def measure(objective: Objective, model: nn.Module, batch: Batch) -> Measured:
     # Validation has no guard. Training's comes after the metrics, which on a CPU raise at once.
     if (loss.is_cpu or not model.training) and len(outputs) and not loss.isfinite():
         raise UserError(DIVERGED)
+    return loss, outputs
+
+
+def measure(objective: Objective, model: nn.Module, batch: Batch) -> Measured:
+    loss, outputs = loss_and_outputs(objective, model, batch)
     values = objective.scores(outputs), batch.labels, outputs.detach()
     scores, labels, logits = map(objective.by_label, values)
     more = {"logits": logits, "weights": batch.weights, "groups": batch.groups}

@@ -17,7 +17,7 @@ from recloom.job.config.stages import KnownModel
 from recloom.job.importing import is_import_path, users_object
 from recloom.metrics import Metric, MetricSet, Task
 from recloom.metrics.definitions import Definition, RowMetric, Rows
-from recloom.metrics.formulas.catalog import only_ranks
+from recloom.metrics.formulas.catalog import find, only_ranks
 from recloom.tasks.base import Task as Kind
 from recloom.tasks.objective import Objective
 
@@ -157,6 +157,11 @@ def wanted_metrics(config: KnownModel) -> dict[Kind[Any], list[Named]]:
         name = min(map(_name, unused))
         raise UserError(f"metrics.extra: {name!r} needs a binary label. Remove it.")
     return by_task
+
+
+def keeps_rows(metric: Named) -> bool:
+    """Say whether the metric's memory grows with the rows."""
+    return isinstance(find(metric, Task("any")) if isinstance(metric, str) else metric, RowMetric)
 
 
 def _name(metric: Named) -> str:

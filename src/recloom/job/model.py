@@ -1,11 +1,11 @@
 """Building a config's model."""
 
-import re
+from typing import Any
 
 import torch
 from torch import nn
 
-from recloom.embedding import EmbeddingCollection, Table
+from recloom.embedding import DynamicTable, EmbeddingCollection, Table
 from recloom.embedding.internals import table_modules
 from recloom.embedding.store.base import unallocated
 from recloom.errors import UserError
@@ -16,34 +16,27 @@ from recloom.models.catalog import MODELS
 from recloom.models.spec import Columns
 
 
-def table_name(number: int, column: str) -> str:
-    """A column's name may be anything; a table's becomes a key of the saved weights."""
-    return f"{number}_{re.sub(r'[^A-Za-z0-9]+', '_', column)}"
-
-
-def table_names(shape: Shape) -> dict[str, str]:
-    return {table: table_name(number, table) for number, table in enumerate(shape.table_rows)}
-
-
 def table_dim(settings: SettledModel, shape: Shape) -> int:
     return model_spec(settings.name).table_dim(settings.dim, len(shape.scales))
 
 
 def build_model(settings: SettledModel, columns: Columns, shape: Shape) -> nn.Module:
-    spec, names = model_spec(settings.name), table_names(shape)
+    spec, names = model_spec(settings.name), shape.table_names
     listed = {shape.features[name] for name in shape.lists}
+    tables: list[Table] = []
+    for table, rows in shape.table_rows.items():
+        options: dict[str, Any] = {
+            "dim": table_dim(settings, shape),
+            "pooling": settings.list_pooling if table in listed else "sum",
+            "dtype": getattr(torch, settings.table_dtype),
+            "init_scale": settings.init_scale,
+        }
+        if table in shape.dynamic:
+            tables.append(DynamicTable(names[table], **shape.dynamic[table], **options))
+        else:
+            tables.append(Table(names[table], rows, **options))
     embeddings = EmbeddingCollection(
-        [
-            Table(
-                names[table],
-                rows,
-                table_dim(settings, shape),
-                settings.list_pooling if table in listed else "sum",
-                dtype=getattr(torch, settings.table_dtype),
-                init_scale=settings.init_scale,
-            )
-            for table, rows in shape.table_rows.items()
-        ],
+        tables,
         {feature: names[table] for feature, table in shape.features.items()},
         index_dtype=getattr(torch, shape.index_dtype),
         offset_dtype=getattr(torch, shape.offset_dtype),

@@ -85,3 +85,19 @@ def blend(size: Size) -> Recipe:
         "training.id_dropout": 4.0 if size.epochs > 1 else 0.5,
         "schedule.shape": size.schedule,
     }
+
+
+def for_stream(recipe: Recipe, rows: int) -> Recipe:
+    """Adapt a model's recipe for a large log. `rows` is 0 if the input has no known end.
+
+    Each row is new when it is scored, so nothing needs to guard against learning rows by heart.
+    """
+    return recipe | {
+        "model.dropout": 0.0,
+        "model.rounds": 0,
+        "training.epochs": 1,
+        # Scores are as stale as a batch is long, so only a long log gets large ones.
+        "training.batch_size": _within(2 ** (rows // 4000).bit_length(), 256, 4096),
+        "training.id_dropout": 0.0,
+        "schedule.shape": "constant",
+    }

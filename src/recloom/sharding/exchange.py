@@ -48,6 +48,11 @@ class Exchange:
         self._ids_asked = [sum(part.rows.numel() for part in own) for own in parts]
         self._ids_served = [sum(own) for own in received.ids]
 
+    @property
+    def served(self) -> Lookups | None:
+        """These are the lookups that this rank has made for all, once `forward` has run."""
+        return self._local
+
     def forward(self, lookups: Lookups, tables: Tables) -> torch.Tensor:
         device, weights = lookups.rows.device, lookups.weights
         if weights is not None:

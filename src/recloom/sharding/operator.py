@@ -1,16 +1,18 @@
 """The embedding operator, with only this rank's shards in it."""
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import torch
 
 from recloom._distributed.group import ProcessGroup
 from recloom._torch import memory, private
 from recloom._torch.uncompiled import uncompiled
-from recloom.embedding import BatchedEmbedding, Table, internals
+from recloom.embedding import BatchedEmbedding, DynamicTable, Table, internals
 from recloom.embedding.kernels import select
 from recloom.embedding.kernels.faults import FaultLog
 from recloom.embedding.kernels.interface import Lookups
@@ -20,10 +22,15 @@ from recloom.embedding.operator.autograd import Call, look_up
 from recloom.embedding.store.base import Store
 from recloom.embedding.store.memory import MemoryStore
 from recloom.embedding.store.region import Region
+from recloom.embedding.store.table import with_rows
 from recloom.profiler import annotate
 from recloom.sharding.exchange import Exchange
 from recloom.sharding.placement import Placement
 from recloom.sharding.routing import Request, Routes
+
+if TYPE_CHECKING:
+    from recloom.embedding.operator.indexed import DynamicModule
+    from recloom.embedding.operator.translation import Translation
 
 _MAX_PREFETCHED = 64
 
@@ -60,7 +67,9 @@ class ShardedEmbedding(BatchedEmbedding):
         group: ProcessGroup,
         wire_dtype: torch.dtype,
     ) -> None:
-        self._routes = Routes(internals.features_of(source), placements, group)
+        declared = internals.features_of(source)
+        dealt = map(_as_dealt, declared.tables, placements)
+        self._routes = Routes(replace(declared, tables=tuple(dealt)), placements, group)
         super().__init__(
             source.tables,
             source.feature_table_map,
@@ -96,6 +105,9 @@ class ShardedEmbedding(BatchedEmbedding):
         for module, local, placement, seed in zip(
             modules, routes.local.tables, routes.placements, seeds, strict=True
         ):
+            if hasattr(module, "declared"):
+                self._cut_dynamic(cast("DynamicModule", module), placement, seed)
+                continue
             region = placement.region(module.table, group.rank)
             store = MemoryStore(local, seed, (module.table, region))
             weight = _shard(module.weight, store, group.device)
@@ -106,9 +118,17 @@ class ShardedEmbedding(BatchedEmbedding):
             part.weight.register_hook(functools.partial(_refuse_dense_gradient, local.name))
             part.weight.requires_grad_(module.weight.requires_grad)
 
-    @property
-    def tables(self) -> tuple[Table, ...]:
-        return self._routes.whole.tables
+    def _cut_dynamic(self, source: "DynamicModule", placement: Placement, seed: int) -> None:
+        group, ranks = self._routes.group, placement.ranks
+        place = ranks.index(group.rank) if group.rank in ranks else -1
+        shard = type(source)(source.declared, seed, (place, len(ranks))).to(
+            group.device, source.weight.dtype
+        )
+        if not source.weight.is_meta:
+            shard.load(source.saved())
+        shard.store.seed, shard.training = seed, source.training
+        shard.weight.requires_grad_(source.weight.requires_grad)
+        self._modules[source.table.name] = shard
 
     @property
     def feature_table_map(self) -> tuple[int, ...]:
@@ -123,6 +143,8 @@ class ShardedEmbedding(BatchedEmbedding):
         return self._routes.group.add_up(super()._squared_norm(own))
 
     def _prefetch(self, *arguments: Any) -> None:
+        if self._has_index:
+            return  # Which row an id has may change before its batch comes.
         given = _Input(*arguments)
         if len(self._prefetched) == _MAX_PREFETCHED:
             self._prefetched.popleft()[2].discard()
@@ -140,6 +162,24 @@ class ShardedEmbedding(BatchedEmbedding):
         except (ValueError, TypeError, IndexError) as error:
             checked = error  # raised once the other ranks know, so that none is left waiting
         return Request(self._routes, checked)
+
+    @annotate("recloom.id_exchange")
+    def _with_rows(self, given: _Input) -> tuple[_Input, "Translation"]:
+        """A rank whose input is bad asks for nothing, and its `_request` then tells the others."""
+        from recloom.embedding.operator.translation import bounds_of
+        from recloom.sharding.dynamic import ask_for_rows
+
+        routes, bounds = self._routes, None
+        count, modules = len(routes.whole), list(self._modules.values())
+        with contextlib.suppress(ValueError, TypeError):
+            bounds = bounds_of(count, routes.group.device, *given[:2], given.batch_sizes)
+        own: list[Any] = [
+            (modules[x], routes.placements[x]) if hasattr(modules[x], "index") else None
+            for x in routes.whole.table_map
+        ]
+        asked = (given.indices, bounds) if bounds else (torch.empty(0), [0] * (count + 1))
+        rows, translation = ask_for_rows(routes.group, own, *asked, self._states_of)
+        return given._replace(indices=rows) if bounds else given, translation
 
     def _request_for(self, given: _Input) -> Request:
         if self._prefetched:
@@ -162,7 +202,10 @@ class ShardedEmbedding(BatchedEmbedding):
         will_split: bool,
     ) -> tuple[torch.Tensor, Layout]:
         with annotate("recloom.embedding_lookup") as span:
-            request = self._request_for(_Input(indices, offsets, weights, batch_sizes))
+            given, translation = _Input(indices, offsets, weights, batch_sizes), None
+            if self._has_index:
+                given, translation = self._with_rows(given)
+            request = self._request_for(given)
             with annotate("recloom.id_exchange"):
                 lookups, received = request.finish()
             span.args["lookups"] = len(received.indices)
@@ -172,6 +215,8 @@ class ShardedEmbedding(BatchedEmbedding):
             trainable = self._trainable(tables)
             call = Call(exchange, lookups, tables, exchange, trainable)
             output = look_up(call, weights)
+            if translation is not None and exchange.served is not None:
+                translation.held_by(exchange.served.rows)
             # Every rank has sent its counts by now. The ids travel during the dense layers.
             for _, _, later in self._prefetched:
                 later.advance()
@@ -183,7 +228,7 @@ class ShardedEmbedding(BatchedEmbedding):
         """A whole table gives each rank its shard. A shard must be known to be this rank's."""
         for table in self.tables:
             key, module = f"{prefix}{table.name}.weight", self._table_module(table.name)
-            if key not in state:
+            if key not in state or isinstance(table, DynamicTable):
                 continue
             if state[key].shape == (table.rows, table.dim):
                 state[key] = Region.whole(table).view(state[key], module.region)
@@ -202,6 +247,14 @@ class ShardedEmbedding(BatchedEmbedding):
         raise TypeError(
             "A sharded model cannot be copied. Save it with recloom.train.save_weights."
         )
+
+
+def _as_dealt(table: Table, placement: Placement) -> Table:
+    """Each shard of a dynamic table has a shared row of its own."""
+    if not isinstance(table, DynamicTable):
+        return table
+    count = len(placement.ranks)
+    return with_rows(table, count * (max(table.capacity // count, 1) + 1))
 
 
 def _note_regions(operator: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:

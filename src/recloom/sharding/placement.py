@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recloom.embedding import Table
+from recloom.embedding import DynamicTable, Table
 from recloom.embedding.store.region import Region
 
 Kind = Literal["table", "row", "column", "replicated"]
@@ -65,7 +65,18 @@ class Demand:
         rows, columns = self.shapes(kind, count)
         dense = kind == "replicated"
         element = self.table.dtype.itemsize + 4 * (self.element_states + dense)
-        return rows * (columns * element + 4 * (self.row_states + dense))
+        return (
+            rows * (columns * element + 4 * (self.row_states + dense)) + self._index_bytes // count
+        )
+
+    @property
+    def _index_bytes(self) -> int:
+        if not isinstance(table := self.table, DynamicTable):
+            return 0
+        from recloom.embedding.store.index import SLOT_BYTES, counter_count
+
+        each = SLOT_BYTES + 4 * (table.evict == "lfu")
+        return table.capacity * each + 4 * counter_count(table.capacity, table.admit_after)
 
     def lookups(self, kind: Kind, count: int) -> float:
         """Count the ids that each shard looks up."""
@@ -109,6 +120,7 @@ class Plan:
             traffic += demand.traffic(placement, self.ranks)
             table = demand.table
             shape = {"rows": table.rows, "dim": table.dim}
+            shape |= {"dynamic": True} if isinstance(table, DynamicTable) else {}
             tables.append({"name": table.name, **shape, "placement": kind, "ranks": holders})
         names = "shards", "memory_bytes", "lookups", "traffic_bytes"
         rows = zip(*(x.tolist() for x in (shards, memory, lookups, traffic)), strict=True)

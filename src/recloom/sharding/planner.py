@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from recloom._io.units import bytes_text
-from recloom.embedding import RowwiseAdagrad, SparseOptimizer, Table, internals
+from recloom.embedding import DynamicTable, RowwiseAdagrad, SparseOptimizer, Table, internals
 from recloom.errors import UserError, is_whole_number, suggest
 from recloom.sharding.placement import Demand, Kind, Placement, Plan
 
@@ -136,6 +136,11 @@ class _Packing:
             "column": min(ranks, table.dim),
             "replicated": ranks,
         }
+        is_dynamic = isinstance(table, DynamicTable)
+        if is_dynamic and pin in ("column", "replicated"):
+            raise UserError(f"Table {table.name!r} is dynamic. Pin it to a rank, table or row.")
+        if is_dynamic and pin is None:  # Any rank may turn out to need the room.
+            pin = "row"
         if isinstance(pin, str):
             yield pin, max_shards[pin]
             return

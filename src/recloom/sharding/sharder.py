@@ -125,6 +125,8 @@ def _check_shardable(operator: BatchedEmbedding) -> None:
     if internals.has_optimizer(operator):
         raise ValueError("The tables have an optimizer already. Create it after shard().")
     for table in operator.tables:
+        if table.cache_rows:
+            raise ValueError(f"Table {table.name!r} has a cache. Declare it without cache_rows.")
         if table.path is not None:
             raise ValueError(f"Table {table.name!r} lives in a file. Declare it without a path.")
 

@@ -68,6 +68,10 @@ class Task(LabelReader[OptionsT]):
         """Say whether the cells have a decimal mark, which must be inferred and stored."""
         return "decimal" in cls.Options.model_fields
 
+    def named_values(self) -> list[str]:
+        """Give the cells that the options name. One that never occurs is probably misspelt."""
+        return []
+
     @property
     def score_names(self) -> list[str]:
         """These are the columns that `predict` writes."""

@@ -124,6 +124,9 @@ class Binary(Task[BinaryOptions]):
         fractions = {x for x in numbers_among(values) if 0 < as_number(x) < 1}
         return {"rates": not nearly_all(values, {x.lower() for x in values} - fractions)}
 
+    def named_values(self) -> list[str]:
+        return [*_listed(self.options.positive), *_listed(self.options.negative)]
+
     @classmethod
     def reads_numbers(cls, options: BinaryOptions) -> bool:
         return options.rates or options.at_least != ""

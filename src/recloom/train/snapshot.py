@@ -68,8 +68,9 @@ def restore(
 ) -> None:
     """The tensors of `saved` are mapped from a file, so all that is kept is copied from them."""
     _check(_description(setup, feed), saved["description"])
-    weights = _shapes(shards.whole_weights(setup.model), before_loading=True)
-    _check(weights, _shapes(shards.saved_weights(saved)))
+    both = shards.whole_weights(setup.model), shards.saved_weights(saved)
+    now, then = (shards.of_fixed_shape(weights, setup.model) for weights in both)
+    _check(_shapes(now, before_loading=True), _shapes(then))
     group, ranks_then = setup.process_group, len(saved.get("parts", [None]))
     if group.size > 1 or ranks_then > 1:
         saved = shards.join(saved, setup.model, setup.optimizers, group.rank)

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from recloom.embedding import Table
+from recloom.embedding import DynamicTable, Table
 from recloom.workload import completion, fitting
-from recloom.workload.fields import Details, FeatureDetails, PoolingParams, Reuse
+from recloom.workload.fields import Details, DynamicDetails, FeatureDetails, PoolingParams, Reuse
 from recloom.workload.histograms import Floats, from_bins, short
 from recloom.workload.tally import Tally
 from recloom.workload.usual import UsualBatches
@@ -40,6 +40,11 @@ def describe(tally: Tally, tables: Sequence[Table], table_map: Sequence[int]) ->
         "batches": tally.batches,
         "tables": [
             {"name": t.name, "pooling": t.pooling, "dtype": str(t.dtype).removeprefix("torch.")}
+            | (
+                {"dynamic": {x: getattr(t, x) for x in DynamicDetails.model_fields}}
+                if isinstance(t, DynamicTable)
+                else {}
+            )
             for t in tables
         ],
         "features": features,

@@ -1,8 +1,9 @@
 """The fields of a workload. All but `recloom` are those of FBGEMM's `TBEDataConfig`."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_serializer
 
 VERSION = 1
 MAX_FEATURES = 100_000
@@ -61,10 +62,24 @@ class IndicesParams(Part):
     offset_dtype: IntegerType = "torch.int64"
 
 
+class DynamicDetails(Part):
+    """Such a table's rows are its capacity and the shared one."""
+
+    admit_after: Annotated[int, Field(strict=True, ge=1, le=255)] = 1
+    evict: Literal["lru", "lfu"] = "lru"
+    ttl: Annotated[int, Field(strict=True, ge=1, le=2**30)] | None = None
+
+
 class TableDetails(Part):
     name: Annotated[str, Field(strict=True, pattern=r"^[^._][^.]*$")]
     pooling: Literal["sum", "mean", "none"] = "sum"
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dynamic: DynamicDetails | None = None
+
+    @model_serializer(mode="wrap")
+    def _as_released(self, usual: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """A plain table is written as it was before there were others."""
+        return {key: value for key, value in usual(self).items() if value is not None}
 
 
 class Reuse(Part):

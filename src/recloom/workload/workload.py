@@ -10,7 +10,7 @@ import torch
 from pydantic import ValidationError, model_validator
 
 from recloom._io.files import write_text
-from recloom.embedding import BatchedEmbedding, Table
+from recloom.embedding import BatchedEmbedding, DynamicTable, Table
 from recloom.errors import UserError, is_whole_number
 from recloom.workload import completion, consistency, files, generation, memory, zipf
 from recloom.workload.fields import DataConfig
@@ -64,6 +64,15 @@ class Workload(DataConfig):
     def tables(self) -> tuple[Table, ...]:
         return tuple(
             Table(own.name, rows, dim, own.pooling, dtype=getattr(torch, own.dtype))
+            if own.dynamic is None
+            else DynamicTable(
+                own.name,
+                max(rows - 1, 1),
+                dim,
+                own.pooling,
+                dtype=getattr(torch, own.dtype),
+                **dict(own.dynamic),
+            )
             for own, (rows, dim) in zip(self.recloom.tables, self.embedding_specs, strict=True)
         )
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, Self
 
@@ -29,12 +29,16 @@ class Candidate:
     Attributes:
         expected: The column names that the caller is looking for, which help to find a header.
         length: How much of a file that may be growing is to be read.
+        start: Where the rows that are wanted begin, if not at the top. So many `lines_before`
+            come before that.
     """
 
     path: Location
     settings: ReadSettings
     expected: Collection[str]
     length: int | None = None
+    start: int = 0
+    lines_before: int = 0
 
     def starts_with(self, *magics: bytes) -> bool:
         return self.first_bytes.startswith(magics)
@@ -52,6 +56,11 @@ class Candidate:
     @cached_property
     def text(self) -> TextFile:
         return TextFile(self.path, self.settings.encoding, self.settings.skip_lines, self.length)
+
+    def rows_text(self, lines_above: int = 0) -> TextFile:
+        if not self.start:
+            return self.text.after(lines_above)
+        return replace(self.text, skip_lines=0, start=self.start, lines_before=self.lines_before)
 
     @cached_property
     def head(self) -> bytes:
@@ -71,6 +80,7 @@ class Format(ABC):
         decimal: The decimal mark of the file's numbers, or nothing if that would be a guess.
         declared: What the file says of its columns, by their places.
         omits_columns: Whether a column with no value in any row may be absent.
+        has_lines: Whether reading can begin at any line of a plain file.
     """
 
     title: ClassVar[str]
@@ -80,6 +90,7 @@ class Format(ABC):
     decimal = "."
     declared: Mapping[int, Declared] = {}
     omits_columns = False
+    has_lines = False
 
     @abstractmethod
     def __init__(self, file: Candidate) -> None: ...

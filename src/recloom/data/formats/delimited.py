@@ -37,11 +37,12 @@ _RECBOLE: dict[str, Declared] = {
 
 class Delimited(Format):
     title = "CSV and TSV"
+    has_lines = True
 
     def __init__(self, file: Candidate) -> None:
         text, names = file.text, file.settings.names
         dialect = sniff(file.path, file.head, file.settings, file.expected)
-        self._text, self.dialect = text.after(dialect.lines_above), dialect
+        self._text, self.dialect = file.rows_text(dialect.lines_above), dialect
         self.numbered = dialect.header is None and not names
         self.semicolons, self.decimal = dialect.delimiter == ";", dialect.decimal
         self._grammar = Grammar(dialect.delimiter, dialect.quotes)

@@ -20,12 +20,12 @@ _MOST_LEAVES = 20 * limits.COLUMNS
 class Keyed(Format):
     """Each line is a row. A writer may leave a key out of any number of them, so all are read."""
 
-    omits_columns = True
+    omits_columns = has_lines = True
 
     def __init__(self, file: Candidate) -> None:
-        self._text = file.text
+        self._text = file.rows_text()
         filled: dict[Keys, bool] = {}
-        for block, line in file.text.blocks():
+        for block, line in self._text.blocks():
             for keys, is_there in self._leaves(block, line):
                 if len(filled) < _MOST_LEAVES or len(keys) == 1:
                     filled[keys] = filled.get(keys) or is_there

@@ -50,13 +50,14 @@ class _Span(io.RawIOBase):
 
 @dataclass(frozen=True)
 class TextFile:
-    """The bytes from `start` to `end` are read. Lines are counted from the first of those."""
+    """The bytes from `start` to `end` are read. So many lines come before those."""
 
     path: Location
     encoding: str
     skip_lines: int
     end: int | None
     start: int = 0
+    lines_before: int = 0
     _warned: set[str] = field(default_factory=set)
 
     @property
@@ -104,7 +105,7 @@ class TextFile:
             if (surplus := min(self.first_line - line, count)) > 0:
                 block = b"".join(block.splitlines(keepends=True)[surplus:])
             if block:
-                yield block, max(line, self.first_line)
+                yield block, self.lines_before + max(line, self.first_line)
             line += count
 
     def pieces(self, size: int = 0) -> Iterator[bytes]:

@@ -72,6 +72,20 @@ class TableModule(nn.Module):
         self.store.flush(self.weight)
         super()._save_to_state_dict(*arguments, **options)
 
+    def state_to_save(self, state: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+        """Give an optimizer's state for this table as it is saved. `names` are its tensors'."""
+        return state
+
+    def saved_rows(self, found: int) -> int:
+        """Say how many rows a saved state must have, given how many it has."""
+        return self.table.rows
+
+    def load_state(
+        self, state: dict[str, Any], saved: Mapping[str, Any], names: Sequence[str]
+    ) -> None:
+        for name in names:
+            state[name][: len(saved[name])].copy_(saved[name])
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "store": self.store.for_copy()}
 
@@ -261,13 +275,15 @@ class Operator(nn.Module):
             kernels, fault_log = select(self.kernels, device), self._fault_log
             fault_log.poll()
             fault_log.skips = self.bad_ids == "skip"
-            given = indices, offsets, weights, batch_sizes
-            lookups = inputs.check_call(
-                kernels, self._features, fault_log, device, *given, will_split
+            lookups = self._check_call(
+                kernels, device, indices, offsets, weights, batch_sizes, will_split
             )
             span.args["lookups"] = lookups.rows.numel()
             output = self._look_up(kernels, lookups, tables, weights)
         return self._finished(output, lookups, indices, offsets)
+
+    def _check_call(self, kernels: Kernels, device: torch.device, *given: Any) -> Lookups:
+        return inputs.check_call(kernels, self._features, self._fault_log, device, *given)
 
     def _finished(
         self, output: torch.Tensor, lookups: Lookups, indices: torch.Tensor, offsets: torch.Tensor

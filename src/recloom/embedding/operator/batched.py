@@ -1,10 +1,11 @@
 """The trainable table-batched embedding operator."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import nn
@@ -14,12 +15,16 @@ from recloom.embedding.kernels import KernelChoice
 from recloom.embedding.kernels.interface import Format, Gradient, Kernels, Lookups, Tables
 from recloom.embedding.kernels.layout import Features
 from recloom.embedding.operator.autograd import Call, copied, look_up
-from recloom.embedding.operator.base import BadIds, Operator
+from recloom.embedding.operator.base import BadIds, Operator, TableModule
+from recloom.embedding.operator.inputs import check_call
 from recloom.embedding.operator.pending import PendingGradients, seal
 from recloom.embedding.operator.torch_modules import TorchEmbedding, copy_weights, tables_like
 from recloom.embedding.store import store_for
 from recloom.embedding.store.base import draw_seed
-from recloom.embedding.store.table import TABLE_DTYPES, Table
+from recloom.embedding.store.table import TABLE_DTYPES, DynamicTable, Table, with_rows
+
+if TYPE_CHECKING:
+    from recloom.embedding.operator.indexed import IndexedModule
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
@@ -68,20 +73,40 @@ class BatchedEmbedding(Operator):
                 "Map a feature to it, or remove it."
             )
         super().__init__(self._held(features), index_dtype, offset_dtype, bad_ids, kernels)
-        self._pending = PendingGradients()
+        self._pending, self._declared = PendingGradients(), tables
+        self._has_index = any(isinstance(x, DynamicTable) or x.cache_rows for x in tables)
+        if self._has_index:
+            self._is_traceable = False  # Under `torch.compile`, the index is a break in the graph.
         self._open_tables()
 
     def _held(self, declared: Features) -> Features:
-        """Say which rows this process holds. Only a sharded operator holds fewer than all."""
-        return declared
+        """Say which rows this process holds. Sharding and caching make them fewer than all."""
+        if not any(table.cache_rows for table in declared.tables):
+            return declared
+        own = (
+            with_rows(x, min(x.cache_rows, x.rows) + 1) if x.cache_rows else x
+            for x in declared.tables
+        )
+        return replace(declared, tables=tuple(own))
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        """The tables, as they were declared."""
+        return self._declared
 
     def _open_tables(self) -> None:
         paths = [Path(table.path).resolve() for table in self.tables if table.path is not None]
         if len(set(paths)) < len(paths):
             raise ValueError("Two tables have the same path; give each its own file.")
         for table in self.tables:
-            store = store_for(table, draw_seed())
-            self._add_table(store, store.open())
+            if isinstance(table, DynamicTable) or table.cache_rows:
+                from recloom.embedding.operator import indexed  # This loads Numba.
+
+                kind: Any = indexed.CachedModule if table.cache_rows else indexed.DynamicModule
+                self._modules[table.name] = kind(table, draw_seed())
+            else:
+                store = store_for(table, draw_seed())
+                self._add_table(store, store.open())
 
     @classmethod
     def from_modules(
@@ -96,8 +121,62 @@ class BatchedEmbedding(Operator):
         return operator
 
     def weight(self, name: str) -> torch.Tensor:
-        """Return the live `[rows, dim]` parameter of a table."""
+        """Return the live `[rows, dim]` parameter of a table, or of its cache."""
         return self._table_module(name).weight
+
+    def stored_ids(self, name: str) -> torch.Tensor:
+        """Return, in rising order, the ids that have a row in a dynamic table or in a cache."""
+        return self._indexed(name).stored_ids()
+
+    def counters(self, name: str) -> dict[str, int]:
+        """Return such a table's "hits", "misses", "admissions", "evictions" and "overflows"."""
+        from recloom.embedding.store.index import COUNTERS
+
+        return dict(zip(COUNTERS, self._indexed(name).index.counts, strict=True))
+
+    def _indexed(self, name: str) -> "IndexedModule":
+        module: Any = self._table_module(name)
+        if not hasattr(module, "index"):
+            raise ValueError(f"Table {name!r} has a row for every id. Name a DynamicTable.")
+        return cast("IndexedModule", module)
+
+    def _states_of(self, module: TableModule) -> list[tuple[dict[str, Any], list[str]]]:
+        """Give each optimizer's state for a table, which is nothing before its first step."""
+        owners: list[Any] = list(self._pending.owners)
+        found = ((x.state.get(module.weight), x) for x in owners)
+        return [(state, [kind.name for kind in owner._states]) for state, owner in found if state]
+
+    def _check_call(self, kernels: Kernels, device: torch.device, *given: Any) -> Lookups:
+        if not self._has_index:
+            return super()._check_call(kernels, device, *given)
+        from recloom.embedding.operator.translation import Translation, bounds_of
+
+        (indices, offsets, _, sizes, _), features = given, self._features
+        if (bounds := bounds_of(len(features), device, indices, offsets, sizes)) is None:
+            super()._check_call(kernels, device, torch.zeros_like(indices), *given[1:])
+            self.synchronize()  # On a GPU, the check raises only now.
+        assert bounds is not None
+        own: list[Any] = [x if "index" in vars(x) else None for x in self._modules.values()]
+        with self._pending.lock:
+            translation = Translation([own[x] for x in features.table_map], indices, bounds)
+            if translation.bad and self.bad_ids == "raise":
+                self._refuse_ids(kernels, device, bounds, *given)
+            lookups = super()._check_call(kernels, device, translation.rows.to(device), *given[1:])
+            for span in translation.admit(self._states_of):
+                lookups.rows[span] = translation.rows[span].to(device)
+        translation.held_by(lookups.rows)
+        return lookups
+
+    def _refuse_ids(
+        self, kernels: Kernels, device: torch.device, bounds: list[int], *given: Any
+    ) -> None:
+        """Raise what an operator without caches would."""
+        declared, ids = replace(self._features, tables=self._declared), given[0].clone()
+        for feature, span in enumerate(map(slice, bounds, bounds[1:])):
+            if isinstance(declared.table(feature), DynamicTable):
+                ids[span] = 0
+        check_call(kernels, declared, self._fault_log, device, ids, *given[1:])
+        self.synchronize()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import nn
@@ -88,6 +88,10 @@ class EmbeddingCollection(nn.Module):
     def weight(self, name: str) -> torch.Tensor:
         """The operator's `weight`."""
         return self.operator.weight(name)
+
+    def stored_ids(self, name: str) -> torch.Tensor:
+        """The operator's `stored_ids`."""
+        return cast(BatchedEmbedding, self.operator).stored_ids(name)
 
     def reset_parameters(self) -> None:
         """Draw every table's rows again, as after `to_empty`."""

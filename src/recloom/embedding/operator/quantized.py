@@ -25,7 +25,11 @@ class QuantizedEmbedding(Operator):
     def __init__(self, source: BatchedEmbedding, bits: int = 8) -> None:
         if bits not in (4, 8) or not isinstance(bits, int):
             raise ValueError(f"bits must be 8 or 4, got {bits!r}.")
-        if source.tables is not source._features.tables:
+        if source._has_index:
+            raise ValueError(
+                "Dynamic and cached tables cannot be quantized. Copy their rows to plain ones."
+            )
+        if any(source._table_module(table.name).is_shard for table in source.tables):
             raise ValueError("A sharded model cannot be quantized. Load it in one process first.")
         in_memory = tuple(dataclasses.replace(table, path=None) for table in source.tables)
         features = dataclasses.replace(source._features, tables=in_memory)

@@ -265,7 +265,17 @@ class SparseOptimizer(torch.optim.Optimizer):
             operator.synchronize()  # or the step counts could include withheld steps
         # As in `add_param_group`, PyTorch's wrapper would import TorchDynamo.
         state: dict[str, Any] = inspect.unwrap(torch.optim.Optimizer.state_dict)(self)
+        modules, names, own = self._modules(), [kind.name for kind in self._states], state["state"]
+        weights = (weight for group in self.param_groups for weight in group["params"])
+        for key, weight in enumerate(weights):
+            if own.get(key) and id(weight) in modules:
+                own[key] = modules[id(weight)].state_to_save(own[key], names)
         return state
+
+    def _modules(self) -> dict[int, TableModule]:
+        """Give the tables by the `id` of their weights."""
+        modules = (op._table_module(table.name) for op, _ in self._trained for table in op.tables)
+        return {id(module.weight): module for module in modules}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # PyTorch's version would round the state to a 16-bit table's dtype, share memory with
@@ -280,12 +290,7 @@ class SparseOptimizer(torch.optim.Optimizer):
                 f"The saved state is for the table groups {saved}, not {names}. "
                 "Create the optimizer with the same tables and per_table."
             )
-        tables = {
-            id(op.weight(t.name)): op._table_module(t.name)
-            for op, _ in self._trained
-            for t in op.tables
-        }
-        entries = []
+        tables, entries = self._modules(), []
         for group, stored in zip(self.param_groups, saved_groups, strict=True):
             if missing := self.defaults.keys() - stored.keys() - {"differentiable"}:
                 raise ValueError(
@@ -294,7 +299,7 @@ class SparseOptimizer(torch.optim.Optimizer):
                 )
             check_settings(stored)
             for weight, key in zip(group["params"], stored["params"], strict=True):
-                self._check_saved(tables[id(weight)].table, saved_state.get(key))
+                self._check_saved(tables[id(weight)], saved_state.get(key))
                 entries.append((weight, saved_state.get(key)))
         for weight, entry in entries:
             if not entry:
@@ -302,17 +307,18 @@ class SparseOptimizer(torch.optim.Optimizer):
                 continue
             state = self._checked_state(tables[id(weight)])
             state["step"] = int(entry["step"])
-            for kind in self._states:
-                state[kind.name].copy_(entry[kind.name])
+            tables[id(weight)].load_state(state, entry, [kind.name for kind in self._states])
         for group, stored in zip(self.param_groups, saved_groups, strict=True):
             group.update(copy.deepcopy({k: v for k, v in stored.items() if k != "params"}))
         for after in private.hooks_after_load(self):
             after(self)
 
-    def _check_saved(self, table: Table, entry: dict[str, Any] | None) -> None:
+    def _check_saved(self, module: TableModule, entry: dict[str, Any] | None) -> None:
         if entry:
             found = {name: tuple(value.shape) for name, value in entry.items() if name != "step"}
-            wanted = {kind.name: kind.shape(table) for kind in self._states}
+            table = module.table
+            rows = module.saved_rows(max((x[0] for x in found.values() if x), default=0))
+            wanted = {kind.name: (rows, *kind.shape(table)[1:]) for kind in self._states}
             if found != wanted or "step" not in entry:
                 raise ValueError(
                     f"The saved state of table {table.name!r} holds {found}, but "

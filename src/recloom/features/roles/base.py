@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from recloom.data.chunk import Chunk, Mask
-from recloom.features.hashing import Buckets
+from recloom.features.hashing import Buckets, WideIds
 from recloom.features.kinds import Guess, Kind, OptionsT
 from recloom.features.quantiles import Floats
 from recloom.features.rows import Integers
@@ -17,7 +17,7 @@ from recloom.features.settings import EncodingSettings
 from recloom.features.vocabulary import Vocabulary
 
 # The columns of one encoder share this, since several of them may read one table.
-Tables = dict[str, Vocabulary | Buckets]
+Tables = dict[str, Vocabulary | Buckets | WideIds]
 
 
 class Embedding(NamedTuple):

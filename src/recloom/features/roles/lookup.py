@@ -13,7 +13,7 @@ from recloom.data.names import setting
 from recloom.data.settings import Section
 from recloom.errors import UserError
 from recloom.features.census import Census, Tallies
-from recloom.features.hashing import Buckets
+from recloom.features.hashing import Buckets, WideIds
 from recloom.features.roles.base import Encoded, Kept, Role
 from recloom.features.rows import Integers
 from recloom.features.settings import TableRows
@@ -72,7 +72,7 @@ class Lookup(Role[TableOptionsT]):
         if owner is not self:
             return
         known = None if earlier is None else earlier.tables[self.table]
-        if isinstance(known, Buckets) or self.options.buckets:
+        if isinstance(known, Buckets | WideIds) or self.options.buckets:
             self.tables[self.table] = known or Buckets(self.options.buckets)
         else:
             self._census = Census(known)

@@ -154,7 +154,7 @@ class Number(Amount[NumberOptions]):
         encoded = self.encode_amounts(amounts := self.read(chunk))
         if self.column not in self.tables:
             return encoded
-        (whole, ids), rows = whole_numbers(amounts), np.zeros(len(amounts), np.int32)
+        (whole, ids), rows = whole_numbers(amounts), np.zeros(len(amounts), np.int64)
         rows[whole] = self.tables[self.column].look_up(ids)
         return encoded._replace(ids=[rows, *encoded.ids])
 
@@ -249,7 +249,7 @@ def _plain_number(name: str, text: pa.Array, word: str | None) -> Guess | None:
         )
         if is_named_like_an_id(name) or share(different, r"^0\d") or long.sum() > (len(long) > 2):
             return None
-        if word is not None and (distinct(numbers) < 20 or re.search(r"\d", word)):
+        if word is not None and (distinct(numbers) < 20 or re.fullmatch(r"\S*\d\S*", word)):
             return None
     if word is None:
         return Guess(Number.name, "numbers")

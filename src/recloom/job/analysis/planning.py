@@ -9,7 +9,7 @@ import torch
 from recloom import sharding
 from recloom.artifact.run_folder import workload_of
 from recloom.errors import UserError
-from recloom.job.model import table_name
+from recloom.features.encoder import table_name
 from recloom.workload import Workload
 from recloom.workload.replaying.settings import OPTIMIZERS, chosen
 

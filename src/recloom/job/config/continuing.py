@@ -33,6 +33,8 @@ from recloom.tasks.catalog import OF_EVERY_KIND, TASKS
 _FREE_ON_RESUME = (
     *("data.train", "data.valid"),  # The files may move, since their contents are compared.
     *("training.epochs", "training.patience", "metrics.mode", "sharding", "run"),
+    *(f"stream.{key}" for key in ("follow", "wait_seconds", "checkpoint_seconds", "publish")),
+    *(f"stream.{key}" for key in ("publish_rows", "publish_minutes", "deltas", "keep_bundles")),
 )
 # Turned on later, it could not describe a best model from before.
 _FIXED_ALL_THE_SAME = ("run.predictions",)
@@ -41,6 +43,7 @@ _NOT_IN_WEIGHTS = ("model.dropout", "model.init_scale")
 # These are the last keys that are written, in every format.
 _END_OF_RUN, _END_OF_BUNDLE = ("run", "hooks"), ("metrics", "train_window")
 # These describe the training files alone.
+_RESTORE = "Restore that, or start a new run from this one's model with --init-from."
 _UNSET_FOR_SCORING = {"skip_lines": 0, "bad_rows": "error"}
 
 
@@ -58,7 +61,11 @@ def job_config(
     if not config.training.init_from:
         return config
     earlier = stored_config(local_copy(config.training.init_from))
-    base = earlier.model_dump(exclude={"data": {"train", "valid"}, "run": True})
+    base = earlier.model_dump(
+        exclude={"data": {"train", "valid"}, "run": True, "stream": {"follow", "publish"}}
+    )
+    if config.stream.enabled:  # A stream holds no rows out.
+        base["data"] |= {"split_by": "", "refit": "auto"}
     base["columns"] = {n: c.model_dump() for n, c in earlier.columns.items() if c.kind.is_input}
     for dotted in RunManifest.read(local_copy(config.training.init_from)).auto:
         title, _, key = dotted.partition(".")
@@ -117,8 +124,7 @@ def as_scoring_config(config: JobSections) -> ScoringConfig:
 def check_resumable(
     folder: Path, config: StoredConfig, digests: Mapping[str, dict[str, str]]
 ) -> None:
-    fix = "Restore that, or start a new run from this one's model with --init-from."
-    stored, saved = stored_config(folder), RunManifest.read(folder).data
+    fix, saved = _RESTORE, RunManifest.read(folder).data
     for part, title in (("train", "training"), ("valid", "validation"), ("joins", "joined")):
         if (then := saved.get(part, {} if part == "joins" else None)) is None:
             raise damaged_error(folder, f"{layout.RUN_MANIFEST} does not list the files")
@@ -130,12 +136,16 @@ def check_resumable(
         for (file, digest), (old, old_digest) in zip(now.items(), then.items(), strict=True):
             if digest != old_digest:
                 how = (
-                    "has changed, and not only by growing"
+                    "has changed" + ", and not only by growing" * (part != "joins")
                     if file == old
                     else f"is not the same data as {old}"
                 )
                 raise UserError(f"Cannot resume {folder}: the {title} file {file} {how}. {fix}")
-    before = _flat(stored)
+    check_unchanged(folder, config)
+
+
+def check_unchanged(folder: Path, config: StoredConfig) -> None:
+    before = _flat(stored := stored_config(folder))
     changes = [
         text
         for key, text in _changes(stored, config)
@@ -144,7 +154,7 @@ def check_resumable(
         and not (key[-1].endswith("decimal") and before.get(key) == "auto")
     ]
     if changes:
-        raise UserError(f"Cannot resume {folder}: {'; '.join(changes)}. {fix}")
+        raise UserError(f"Cannot resume {folder}: {'; '.join(changes)}. {_RESTORE}")
 
 
 def check_fits(folder: Path, earlier: StoredConfig, config: JobSections) -> None:

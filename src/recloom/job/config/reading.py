@@ -154,7 +154,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         join = {"file": join} if isinstance(join, str) else join
         if isinstance(join, dict) and isinstance(join.get("file"), str):
             joins[number] = join | {"file": _beside(path, join["file"])}  # type: ignore[index]
-    for title, key in (("training", "init_from"), ("run", "cache_dir")):
+    for title, key in (("training", "init_from"), ("run", "cache_dir"), ("stream", "publish")):
         section = values.get(title)
         if isinstance(section, dict) and isinstance(folder := section.get(key), str) and folder:
             section[key] = _beside(path, folder)
@@ -162,7 +162,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 
 def _beside(config: Path, place: str) -> str:
-    return place if is_url(place) else str(config.parent / Path(place).expanduser())
+    return place if is_url(place) or place == "-" else str(config.parent / Path(place).expanduser())
 
 
 def _parse_assignment(assignment: str) -> tuple[Key, Any]:

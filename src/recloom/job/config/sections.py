@@ -233,6 +233,41 @@ class MetricsSettings(Section):
     """Also measure training, over this many of an epoch's newest rows; 0 is off."""
 
 
+class StreamSettings(Section):
+    enabled: bool = False
+    """Make one pass in order, and score each batch before learning from it."""
+    follow: bool = False
+    """Keep reading as the files grow and as new ones come."""
+    first_rows: Annotated[int, Field(ge=20)] = 20_000
+    """So many rows decide the roles, the quantiles and the labels' scales."""
+    wait_seconds: Rate = 1.0
+    """The longest that rows wait for a batch to fill."""
+    capacity: Annotated[int, Field(ge=1, lt=2**31 - 1)] = 1_000_000
+    """The most ids that each column's table holds."""
+    capacities: dict[str, Annotated[int, Field(ge=1, lt=2**31 - 1)]] = Field(default={})
+    """The same by column, as in { user_id = 50_000_000 }."""
+    admit_after: Annotated[int, Field(ge=1, le=255)] = 2
+    """An id gets a row at so many sightings."""
+    evict: Literal["lru", "lfu"] = "lru"
+    """In a full table, the least recently (lru) or frequently (lfu) used id goes."""
+    ttl: Annotated[int, Field(ge=0, le=2**30)] = 0
+    """An id also goes once so many batches have not had it; 0 is never."""
+    window: Count = 100_000
+    """The window's metrics are of so many of the newest rows."""
+    checkpoint_seconds: Rate = 60.0
+    """Save this often, and also when the input pauses."""
+    publish: str = ""
+    """A folder for bundles and deltas."""
+    publish_rows: CountOrOff = 0
+    """Publish after each so many rows; 0 goes by time alone."""
+    publish_minutes: Decay = 1.0
+    """Publish this often, if there are new rows; 0 goes by rows alone."""
+    deltas: CountOrOff = 20
+    """How many deltas follow each full bundle."""
+    keep_bundles: Count = 2
+    """How many full bundles stay, with their deltas."""
+
+
 class ShardingSettings(Section):
     workers: Annotated[int, Field(ge=1, le=256)] = 1
     """How many processes to start on this host. Under torchrun, that decides."""

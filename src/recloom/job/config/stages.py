@@ -24,6 +24,7 @@ from recloom.job.config.sections import (
     RunSettings,
     ScheduleSettings,
     ShardingSettings,
+    StreamSettings,
     TrainingSettings,
 )
 from recloom.tasks.base import Task
@@ -48,6 +49,7 @@ SECTIONS: dict[str, type[Section]] = {
     "training": TrainingSettings,
     "schedule": ScheduleSettings,
     "metrics": MetricsSettings,
+    "stream": StreamSettings,
     "sharding": ShardingSettings,
     "run": RunSettings,
 }
@@ -76,6 +78,7 @@ class ModelSections(Section):
 class JobSections(ModelSections):
     training: TrainingSettings = TrainingSettings()
     schedule: ScheduleSettings = ScheduleSettings()
+    stream: StreamSettings = StreamSettings()
     sharding: ShardingSettings = ShardingSettings()
     run: RunSettings = RunSettings()
 

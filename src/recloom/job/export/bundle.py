@@ -46,7 +46,8 @@ def export(
     RunManifest.read(run)
     if onnx:
         require_extra("--onnx", "onnx", *onnx_graph.PACKAGES)
-    saved, rows = SavedModel(run, trust_code=trust_code, joins=joins), read_sample(run)
+    saved = SavedModel(run, trust_code=trust_code, joins=joins)
+    rows = saved.encoder.with_rows_held(read_sample(run))
     with writing_bundle(out) as folder:
         _write(saved, folder, bits)
         bundle, spreads = SavedModel(folder, announce=False), np.array(saved.encoder.scales)[:, 1]
@@ -74,7 +75,12 @@ def _write(saved: SavedModel, folder: Path, bits: int | None) -> None:
         model = quantize(saved.model, bits) if bits else saved.model
     except ValueError as error:
         raise UserError(str(error)) from None
-    tensor_file.write(folder / layout.WEIGHTS, model.state_dict(), {})
+    tensor_file.write(folder / layout.WEIGHTS, model.state_dict() | saved.held_ids, {})
+    describe(saved, folder, bits)
+
+
+def describe(saved: SavedModel, folder: Path, bits: int | None) -> None:
+    """Write all of a bundle but its weights."""
     saved.preprocessor.added.save(folder, saved.config.columns)
     for name, revision in set(encoded_columns(saved.config.columns).values()):
         text_graph.write(name, revision, folder)

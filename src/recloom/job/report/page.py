@@ -80,6 +80,9 @@ class _Report:
 
     def _results(self) -> Iterator[str]:
         model = model_spec(self._config.model.name).title
+        if self._config.stream.enabled:
+            yield from self._stream_results(model)
+            return
         text = f"{model}, trained on {self._data['train_rows']:,} rows and validated on "
         text += f"{self._data['valid_rows']:,}. "
         if self._best is None:
@@ -102,12 +105,19 @@ class _Report:
                     rows.append(["a constant", *(_fixed(constant[f"{task}/{x}"]) for x in names)])
             yield _table(["Label", *names.values()], rows)
 
+    def _stream_results(self, model: str) -> Iterator[str]:
+        rows, metrics = (self._best["rows"], self._best["metrics"]) if self._best else (0, {})
+        yield _note(f"{model}, on a stream. Each of {rows:,} rows was scored before it was learnt.")
+        windows = {k.replace("/window_", "/", 1): x for k, x in metrics.items() if "/window_" in k}
+        cells = ([key, _fixed(metrics.get(key)), _fixed(x)] for key, x in windows.items())
+        yield _table(["Metric", "All rows", f"The last {self._config.stream.window:,}"], cells)
+
     def _learning(self) -> Iterator[str]:
-        best = self._best and self._best["step"]
+        best = None if self._config.stream.enabled else self._best and self._best["step"]
         losses = {"training": self._series("train", "loss")}
         losses["validation"] = self._series("valid", "loss")
         headlines = []
-        for kind, tasks in self._kinds.items():
+        for kind, tasks in () if self._config.stream.enabled else self._kinds.items():
             title = kind.metrics[kind.headline]
             series = {task: self._series("valid", f"{task}/{kind.headline}") for task in tasks}
             headlines.append(chart(f"Validation {title}", ("Step", title), series, mark=best))
@@ -122,7 +132,7 @@ class _Report:
 
     def _curves(self) -> Iterator[str]:
         tasks = [task.column for task in self._config.tasks if task.gives_probabilities]
-        if self._best is None or not tasks:
+        if self._best is None or "roc" not in self._best or not tasks:
             return
         kinds = {
             "roc": ("ROC", ("False positive rate", "True positive rate")),

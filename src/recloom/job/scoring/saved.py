@@ -15,6 +15,7 @@ from torch import nn
 from recloom._torch import tensor_file
 from recloom.artifact.manifest import damaged_error, is_bundle, reading
 from recloom.artifact.mirror import local_copy
+from recloom.artifact.published import bundle_at
 from recloom.artifact.stored import StoredModel
 from recloom.embedding import quantize
 from recloom.embedding.kernels.interface import quantized_row_bytes
@@ -29,7 +30,7 @@ from recloom.job.config.continuing import scoring_config
 from recloom.job.config.stages import ScoringConfig
 from recloom.job.forward import outputs_of
 from recloom.job.importing import is_import_path, users_object
-from recloom.job.model import build_model, dense_shapes, table_dim, table_names
+from recloom.job.model import build_model, dense_shapes, table_dim
 from recloom.job.text_encoder import PretrainedEncoder
 from recloom.models.catalog import MODELS
 from recloom.serving.text_encoder import BundledEncoder
@@ -76,8 +77,8 @@ class SavedModel:
         joins: Sequence[str] = (),
     ) -> None:
         _Process.has_model = True
-        self.stored = StoredModel(folder := local_copy(place))
-        weights = read_weights(self.stored)
+        self.stored = StoredModel(folder := bundle_at(local_copy(place)))
+        stamp, weights = self.stored.weights_checksum(), read_weights(self.stored)
         self.config = config = scoring_config(self.stored, assignments, flags or {})
         encoders: Encoders = partial(PretrainedEncoder, None)
         if is_bundle(folder):
@@ -85,6 +86,10 @@ class SavedModel:
         self.preprocessor = self.stored.preprocessor(config.columns, config.data, encoders, joins)
         self.encoder, self.encode = self.preprocessor.encoder, self.preprocessor.encode
         self._trust_code = trust_code
+        keys = self.stored.id_keys(self.encoder).values()
+        self.held_ids = {key: weights.pop(key) for key in keys}
+        if keys and stamp != self.stored.weights_checksum():
+            raise UserError(f"{folder} got a newer model while it was being read. Try again.")
         _check_shapes(self.stored, config, self.encoder.shape, weights)
         if config.model.name in MODELS:
             with reading(folder):
@@ -137,7 +142,7 @@ def _check_shapes(
         raise damaged_error(stored.folder, "its labels or bits are not those of its weights")
     dim = table_dim(config.model, shape)
     width = quantized_row_bytes(dim, stored.bits) if stored.bits else dim
-    names = table_names(shape)
+    names = shape.table_names
     wanted = {f"operator.{names[x]}.weight": (rows, width) for x, rows in shape.table_rows.items()}
     # A model may keep its embeddings under any name, so tables go by the end of their keys.
     found = {

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from recloom.data.chunk import BadRows
 from recloom.errors import UserError
-from recloom.features.given_rows import chunks_of
+from recloom.features.given_rows import as_paths, chunks_of
 from recloom.job.scoring.saved import SavedModel
 
 
@@ -36,7 +36,7 @@ class Scorer:
         trust_code: bool = False,
         joins: Sequence[str | os.PathLike[str]] = (),
     ) -> None:
-        newer = [os.fspath(x) for x in ([joins] if isinstance(joins, str | os.PathLike) else joins)]
+        newer = as_paths(joins)
         self._saved = SavedModel(os.fspath(path), (), settings, trust_code=trust_code, joins=newer)
 
     @property

@@ -35,6 +35,11 @@ def join_tables(
             *sources[0].columns
         }:
             raise UserError(f"The label {min(labels)!r} is in {join.file}. It must be in the log.")
+        if any(
+            absolute(join.file) == table.join.file and join.key in ("", table.join.key)
+            for table in tables
+        ):
+            raise UserError(f"{join.file} is joined twice by one key. Drop one.")
         join = settled(join, parts[0], sources[0], [*data.labels, data.weight])
         join = join.model_copy(update={"file": absolute(join.file)})
         tables.append(table := SideTable(join, parts, data.id_spelling, skips=data.skips_bad_rows))
@@ -90,9 +95,7 @@ def with_derived(
             config.columns[name].model_dump(exclude_unset=True) if name in config.columns else {}
         )
         columns[name], data["history_column"] = Column.model_validate(own | given), name
-        reasons[name] = (
-            f"each user's {'positive ' * (config.data.history == 'positive')}earlier items"
-        )
+        reasons[name] = "each user's earlier items"
 
 
 def add_the_rest(

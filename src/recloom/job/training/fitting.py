@@ -21,6 +21,7 @@ from recloom.errors import UserError
 from recloom.job.config.continuing import job_config
 from recloom.job.config.stages import Config
 from recloom.job.scoring.scorer import Scorer
+from recloom.job.streaming import session as streaming
 from recloom.job.training import session
 from recloom.job.training.inputs import Inputs
 from recloom.job.training.job import TrainingJob
@@ -74,7 +75,7 @@ def fit(
         threads = torch.get_num_threads()
         try:
             with torch.random.fork_rng(devices=[]):
-                session.train(job)
+                (streaming.stream if config.stream.enabled else session.train)(job)
         except UserError as error:
             raise UserError(with_urls(str(error)).replace(scratch + os.sep, "")) from None
         finally:

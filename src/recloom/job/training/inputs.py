@@ -17,9 +17,11 @@ from recloom.data.files import expand, total_bytes
 from recloom.data.impressions import IMPRESSION, LABELLED_PATTERN
 from recloom.data.pinning import Pin, holding, pin
 from recloom.data.source import Source, sources_of
-from recloom.errors import UserError
+from recloom.data.stream import PIPE
+from recloom.errors import UserError, suggest
 from recloom.features.added import Added
 from recloom.features.inference import CONFIGURED, Findings, infer
+from recloom.features.labels import compared
 from recloom.features.roles.catalog import Column, columns_read, make_roles
 from recloom.features.roles.ignored import Ignored
 from recloom.features.side_tables import SideTable
@@ -36,6 +38,8 @@ from recloom.job.training.adding import (
 )
 from recloom.models.catalog import MODELS
 from recloom.tasks.catalog import guess_label
+
+_FEW_VALUES = 1000  # A label with more has not had them all counted.
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def open_inputs(
     config: Config, resumed: RunManifest | None = None, team: Team | None = None
 ) -> Inputs:
     """A run that is `resumed` reads as much of each file as it did before."""
-    _check_names(config)
+    check_names(config)
     pins = {part: _pinned(getattr(config.data, part), part, resumed) for part in ("train", "valid")}
     for number, join in enumerate(config.data.joins):
         pins[f"join {number}"] = [pin(file, None) for file in expand([join.file])]
@@ -125,6 +129,13 @@ def _pinned(given: Sequence[str], part: str, resumed: RunManifest | None) -> lis
     return [pin(file, earlier.get(place)) for place, file in enumerate(expand(given))]
 
 
+def expected_columns(config: ModelSections) -> list[str]:
+    data, owners = config.data, [column.table for column in config.columns.values()]
+    special = data.weight, data.group, data.split_by, data.user, data.item, data.time
+    keys = [join.key for join in data.joins]
+    return [name for name in (*data.labels, *config.columns, *special, *owners, *keys) if name]
+
+
 def _open_files(
     config: Config, pins: dict[str, list[Pin]]
 ) -> tuple[list[Source], list[Source], list[SideTable]]:
@@ -132,8 +143,7 @@ def _open_files(
     special = {"weight": data.weight, "group": data.group, "split_by": data.split_by}
     special |= {"user": data.user, "item": data.item, "time": data.time}
     owners = [column.table for column in config.columns.values() if column.table]
-    expected = [*data.labels, *config.columns, *filter(None, special.values()), *owners]
-    expected += [join.key for join in data.joins if join.key]
+    expected = expected_columns(config)
     train = sources_of((each.file for each in pins["train"]), data, expected)
     valid = sources_of((each.file for each in pins["valid"]), data, [*expected, *train[0].columns])
     for source in valid:
@@ -156,7 +166,10 @@ def _open_files(
 def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str, str]]:
     values, columns, reasons = config.model_dump(), dict(found.columns), dict(found.reasons)
     for part in ("train", "valid"):
-        values["data"][part] = [absolute(entry) for entry in values["data"][part]]
+        values["data"][part] = [
+            entry if entry == PIPE and config.stream.enabled else absolute(entry)
+            for entry in values["data"][part]
+        ]
     if config.data.impressions:
         values["data"]["group"] = config.data.group or IMPRESSION
         if IMPRESSION not in config.columns:
@@ -182,6 +195,14 @@ def _resolve(config: Config, found: Findings) -> tuple[ResolvedConfig, dict[str,
         labels[name] = label.completed(name, counts)
         if (task := labels[name].task(name)).outputs > 1:
             reasons[name] = f"{task.outputs} classes"
+        seen = {value.lower() for value in counts}
+        for value in task.named_values() if 0 < len(seen) < _FEW_VALUES else ():
+            if compared(value) not in seen:
+                hint = ' For several, write a list, as in ["a", "b"].' * ("," in value)
+                warnings.warn(
+                    f"Label {name!r} is never {value!r}. {suggest(value, counts)}{hint}",
+                    stacklevel=1,
+                )
         if task.is_listwise and not values["data"]["group"]:
             raise UserError(
                 f"Label {name!r} ranks rows within their groups. Name the column of queries or "
@@ -261,7 +282,7 @@ def _findings(
     return found
 
 
-def _check_names(config: Config) -> None:
+def check_names(config: Config) -> None:
     data = config.data
     for entry in (*data.train, *data.valid, config.training.init_from):
         require_utf8(Path(entry).absolute())

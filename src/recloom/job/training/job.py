@@ -9,6 +9,7 @@ from pathlib import Path
 from recloom.artifact.manifest import RunManifest
 from recloom.artifact.mirror import Mirror
 from recloom.artifact.run_folder import is_run
+from recloom.errors import UserError
 from recloom.features.team import SHARED_BYTES, Team
 from recloom.job.config.stages import Config, StoredConfig
 from recloom.job.training import head_start, launch
@@ -61,6 +62,11 @@ class TrainingJob:
     @contextmanager
     def started(self) -> Iterator[None]:
         """The processes that help this one, if any, run for the length of the block."""
+        if self.config.stream.enabled:
+            yield
+            return
+        if self.config.stream.follow or self.config.stream.publish:
+            raise UserError("--follow and --publish are for a stream. Add --stream.")
         if self.place.meeting is None:
             if self.place.ranks == 1 and head_start.is_worthwhile(self.config, self.folder):
                 self._head_start = head_start.HeadStart(self.config)

@@ -30,7 +30,7 @@ def tell_of_data(
         listener.note(text)
     if earlier is not None:
         listener.note(_added_note(earlier, data.encoder))
-    for text in (*_full_warnings(data.encoder, config.data), *_leak_warnings(config, data)):
+    for text in (*_full_warnings(data.encoder, config.data), *_data_warnings(config, data)):
         listener.warn(text)
 
 
@@ -77,8 +77,15 @@ def _notes(config: ResolvedConfig, data: Prepared, reused: bool) -> Iterator[str
             yield f"Hashed {name!r} into {table.rows:,} rows: it exceeds data.max_vocabulary."
 
 
-def _leak_warnings(config: ResolvedConfig, data: Prepared) -> Iterator[str]:
-    if config.is_listwise and np.isin(data.valid.groups[:_COMPARED], data.train.groups).any():
+def _data_warnings(config: ResolvedConfig, data: Prepared) -> Iterator[str]:
+    for join in (
+        x for x, share in zip(config.data.joins, data.unmatched, strict=True) if share > 0.99
+    ):
+        yield f"Hardly a row has a match in {join.file}. Check that both write {join.key!r} alike."
+    groups = data.valid.groups[:_COMPARED]
+    if config.is_listwise and len(np.unique(groups)) == len(groups):
+        yield f"Each group of {config.data.group!r} has one row, so there is nothing to rank."
+    if config.is_listwise and np.isin(groups, data.train.groups).any():
         yield (
             f"Some groups of {config.data.group!r} have rows in both training and validation, "
             "where each part is ranked alone. If that is not meant, split by the group."

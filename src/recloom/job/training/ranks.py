@@ -18,7 +18,6 @@ from recloom.features.encoder import Shape
 from recloom.features.rows import Stored
 from recloom.job.config.sections import RunSettings
 from recloom.job.config.stages import StoredConfig
-from recloom.job.model import table_names
 from recloom.job.training.launch import Place
 from recloom.sharding import RankError, ShardedModel
 from recloom.sharding.sharder import shard_on
@@ -139,7 +138,7 @@ def sharded(
     group: ProcessGroup,
 ) -> ShardedModel:
     """The planner gets each column's usual number of ids in a batch."""
-    settings, names = config.sharding, table_names(shape)
+    settings, names = config.sharding, shape.table_names
     for column, pin in settings.pins.items():
         if column not in names:
             raise UserError(f"sharding.pins: no table is for {column!r}. {suggest(column, names)}")

@@ -49,7 +49,7 @@ def train(job: TrainingJob) -> Outcome:
 
         def check_early() -> list[Hook]:
             check_metrics(asked.metrics, grouped=bool(asked.data.group))
-            return _import_code(job, announced=not group.rank)
+            return import_code(job, announced=not group.rank)
 
         own_rows: list[Prepared] = []  # Only rank 0 has them.
 
@@ -116,7 +116,7 @@ def _is_stored(folder: Path) -> bool:
     return run_folder.is_run(folder) or is_bundle(folder)
 
 
-def _import_code(job: TrainingJob, announced: bool) -> list[Hook]:
+def import_code(job: TrainingJob, announced: bool) -> list[Hook]:
     """Import the user's model and make the hooks, which a stored run may be the one to name."""
     config = job.config
     resumes, earlier = job.resume and run_folder.is_run(job.folder), config.training.init_from

@@ -7,6 +7,7 @@ from recloom.artifact.mirror import local_copy
 from recloom.artifact.stored import StoredModel
 from recloom.embedding.internals import table_modules
 from recloom.embedding.store.region import Region
+from recloom.errors import UserError
 from recloom.features.encoder import Encoder
 from recloom.job.config.continuing import check_fits, stored_config
 from recloom.job.config.stages import JobSections
@@ -18,6 +19,8 @@ class EarlierRun:
     def __init__(self, config: JobSections) -> None:
         self._folder = local_copy(config.training.init_from)
         self._config, self._stored = stored_config(self._folder), StoredModel(self._folder)
+        if self._config.stream.enabled:
+            raise UserError(f"{self._folder} has dynamic tables. Go on from it with --stream.")
         check_fits(self._folder, self._config, config)
         self._weights = read_weights(self._stored)
 

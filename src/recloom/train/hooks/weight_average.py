@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from recloom.embedding.operator.batched import tables_in
+from recloom.embedding.internals import has_index
+from recloom.embedding.operator.batched import operators_in, tables_in
 from recloom.errors import whole_number
 from recloom.train.hook import Hook
 from recloom.train.run import Run
@@ -43,6 +44,10 @@ class WeightAverage(Hook):
     def on_start(self, run: Run) -> None:
         if self._tables and run.ranks > 1:
             raise ValueError("WeightAverage cannot average sharded tables. Pass tables=False.")
+        if self._tables and any(map(has_index, operators_in(run.model))):
+            raise ValueError(
+                "WeightAverage cannot average dynamic or cached tables. Pass tables=False."
+            )
         left_out = set() if self._tables else tables_in(run.model)
         self._weights = {
             name: parameter

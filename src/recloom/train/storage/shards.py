@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from recloom.embedding import SparseOptimizer
-from recloom.embedding.internals import state_kinds, table_modules, table_state
+from recloom.embedding.internals import dynamic_modules, state_kinds, table_modules, table_state
 from recloom.embedding.operator.base import TableModule
 from recloom.embedding.store.region import Region
 from recloom.train.gradients import Optimizers
@@ -23,6 +23,12 @@ def whole_weights(model: nn.Module) -> Tree:
         if module.is_shard:
             weights[key] = _stand_in((module.whole.rows, module.whole.dim), module.weight.dtype)
     return weights
+
+
+def of_fixed_shape(weights: Tree, model: nn.Module) -> Tree:
+    """Leave out the entries of dynamic tables."""
+    prefixes = tuple(dynamic_modules(model))
+    return {key: value for key, value in weights.items() if not key.startswith(prefixes)}
 
 
 def saved_weights(saved: Tree) -> Tree:
@@ -48,7 +54,7 @@ def split(snapshot: Tree, model: nn.Module, optimizers: Optimizers) -> tuple[Tre
     """Divide a snapshot into what is the same on all ranks, and this rank's part."""
     tables = table_modules(model)
     held = {key: m.region for key, m in tables.items() if m.weight.numel() and not m.is_copy}
-    common, part = _split(snapshot, tables, held, optimizers)
+    common, part = _split(snapshot, model, held, optimizers)
     common["tables"] = {
         key: [[m.whole.rows, m.whole.dim], str(m.weight.dtype).removeprefix("torch.")]
         for key, m in tables.items()
@@ -58,12 +64,15 @@ def split(snapshot: Tree, model: nn.Module, optimizers: Optimizers) -> tuple[Tre
 
 def _split(
     snapshot: Tree,
-    tables: Mapping[str, TableModule],
+    model: nn.Module,
     held: Mapping[str, Region],
     optimizers: Optimizers,
 ) -> tuple[Tree, Tree]:
+    tables, dynamic = table_modules(model), dynamic_modules(model)
     common = {key: value for key, value in snapshot.items() if key not in _RANKS_OWN}
-    common["model"] = {key: x for key, x in snapshot["model"].items() if key not in tables}
+    common["model"] = of_fixed_shape(
+        {k: x for k, x in snapshot["model"].items() if k not in tables}, model
+    )
     common["optimizers"] = [
         own | {"state": {}} if isinstance(optimizer, SparseOptimizer) else own
         for optimizer, own in zip(optimizers, snapshot["optimizers"], strict=True)
@@ -75,7 +84,11 @@ def _split(
     for number, index, key in _trained(tables, optimizers):
         if key in held and (state := snapshot["optimizers"][number]["state"].get(index)):
             shards[key]["states"][number] = state
-    return common, {"shards": shards, **{key: snapshot[key] for key in _RANKS_OWN}}
+    own: Tree = {x: {"table": entries_under(snapshot["model"], x), "states": {}} for x in dynamic}
+    for number, index, prefix in _trained(dynamic, optimizers):
+        if state := snapshot["optimizers"][number]["state"].get(index):
+            own[prefix]["states"][number] = state
+    return common, {"shards": shards, "dynamic": own, **{key: snapshot[key] for key in _RANKS_OWN}}
 
 
 def _trained(
@@ -86,7 +99,36 @@ def _trained(
     for number, optimizer in enumerate(optimizers):
         if isinstance(optimizer, SparseOptimizer):
             weights = (weight for group in optimizer.param_groups for weight in group["params"])
-            yield from ((number, index, keys[id(x)]) for index, x in enumerate(weights))
+            yield from ((number, n, keys[id(x)]) for n, x in enumerate(weights) if id(x) in keys)
+
+
+def entries_under(weights: Mapping[str, Any], prefix: str) -> Tree:
+    return {key.removeprefix(prefix): x for key, x in weights.items() if key.startswith(prefix)}
+
+
+def _join_dynamic(
+    joined: Tree, parts: Sequence[Tree], model: nn.Module, optimizers: Optimizers
+) -> None:
+    for prefix, module in dynamic_modules(model).items():
+        from recloom.embedding.operator.indexed import owner_of, resharded
+
+        saved = [part["dynamic"][prefix] for part in parts]
+        same = [own for own in saved if owner_of(own["table"]) == module.owner][:1]
+        saved = same or [own for own in saved if owner_of(own["table"])[0] >= 0]
+        table, gathered = saved[0]["table"], None
+        if not same:
+            table, gathered = resharded(
+                [x["table"] for x in saved], module.owner, module.index.capacity
+            )
+        joined["model"] |= {prefix + name: tensor for name, tensor in table.items()}
+        for number, index, _ in _trained({prefix: module}, optimizers):
+            if all(states := [own["states"].get(number) for own in saved]):
+                joined["optimizers"][number]["state"][index] = {
+                    name: first
+                    if gathered is None or name == "step"
+                    else gathered([x[name] for x in states])
+                    for name, first in states[0].items()
+                }
 
 
 def join(saved: Tree, model: nn.Module, optimizers: Optimizers, rank: int) -> Tree:
@@ -98,7 +140,7 @@ def join(saved: Tree, model: nn.Module, optimizers: Optimizers, rank: int) -> Tr
     tables = table_modules(model)
     if (parts := saved.get("parts")) is None:
         wholes = {key: Region.whole(module.whole) for key, module in tables.items()}
-        saved, part = _split(saved, tables, wholes, optimizers)
+        saved, part = _split(saved, model, wholes, optimizers)
         parts = [part]
     joined = saved | {key: parts[rank if rank < len(parts) else 0][key] for key in _RANKS_OWN}
     shards: dict[str, list[Tree]] = {key: [] for key in tables}
@@ -119,4 +161,5 @@ def join(saved: Tree, model: nn.Module, optimizers: Optimizers, rank: int) -> Tr
                 own["step"] = state["step"]
                 for kind in state_kinds(type(optimizer)):
                     module.region.fill(own[kind.name], shard["region"], state[kind.name])
+    _join_dynamic(joined, parts, model, optimizers)
     return joined

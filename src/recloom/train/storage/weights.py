@@ -5,18 +5,22 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from recloom._distributed.group import ProcessGroup
 from recloom._torch import tensor_file
-from recloom.embedding.internals import table_modules
+from recloom.embedding.internals import dynamic_modules, table_modules
 from recloom.embedding.operator.base import TableModule
 from recloom.embedding.store.region import Region
 from recloom.sharding import ShardedModel
 from recloom.sharding.internals import group_of
 from recloom.train.storage import shards
+
+if TYPE_CHECKING:
+    from recloom.embedding.operator.indexed import DynamicModule
 
 _BLOCK_BYTES = 1 << 22
 
@@ -34,6 +38,9 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def write_weights(module: nn.Module, path: Path, group: ProcessGroup) -> None:
     """Do the work of `save_weights`, for a model whose tables lie on the ranks of `group`."""
     weights, tables = shards.whole_weights(module), table_modules(module)
+    for prefix, table in dynamic_modules(module).items() if group.size > 1 else ():
+        weights = {key: x for key, x in weights.items() if not key.startswith(prefix)}
+        weights |= {prefix + name: x for name, x in _gathered_dynamic(table, group).items()}
 
     def pieces(key: str) -> Iterator[torch.Tensor]:
         if key in tables and tables[key].is_shard:
@@ -50,6 +57,29 @@ def write_weights(module: nn.Module, path: Path, group: ProcessGroup) -> None:
             deque(stream, maxlen=0)  # the ranks stay in step, also if the disk is full
 
     group.together(write)
+
+
+def _gathered_dynamic(module: "DynamicModule", group: ProcessGroup) -> dict[str, torch.Tensor]:
+    """Give rank 0 the whole table, and the others nothing."""
+    from recloom.embedding.operator.indexed import owner_of, resharded
+
+    parts: list[dict[str, torch.Tensor]] = [{} for _ in range(group.size)]
+    for name, tensor in module.saved().items():
+        if name in ("sightings", "victims"):
+            continue
+        sent = (
+            torch.empty(tensor.numel(), dtype=tensor.dtype)
+            .copy_(tensor.flatten())
+            .view(torch.uint8)
+        )
+        sizes = [int(x) * (not group.rank) for x in group.gather(str(len(sent)).encode())]
+        received = group.exchange(sent, [len(sent)] + [0] * (group.size - 1), sizes)()
+        for part, piece in zip(parts, received.split(sizes), strict=True):
+            part[name] = piece.clone().view(tensor.dtype).view(-1, *tensor.shape[1:])
+    if group.rank:
+        return {}
+    held = [part for part in parts if owner_of(part)[0] >= 0]
+    return resharded(held, (0, 1), module.declared.capacity)[0]
 
 
 def _gathered(module: TableModule, group: ProcessGroup) -> Iterator[torch.Tensor]:
