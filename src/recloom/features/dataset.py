@@ -168,7 +168,8 @@ class Dataset:
         if not len(valid):
             raise UserError(
                 f"No labelled row is left for validation, out of {len(train) + tally.unlabelled}. "
-                f"Give more {'groups' if self.targets.whole_groups else 'rows'}, raise data.valid_fraction, or pass --valid."
+                f"Give more {'groups' if self.targets.whole_groups else 'rows'}, raise "
+                "data.valid_fraction, or pass --valid."
             )
         train.finish()
         valid.finish()

@@ -72,7 +72,8 @@ def settled(join: Join, table: Source, log: Source, outputs: Collection[str]) ->
         )
     table.require(
         [table_key],
-        f"to join by. If its name differs, write {key}=COLUMN after the file; if it is a data frame's index, call reset_index() before saving",
+        f"to join by. If its name differs, write {key}=COLUMN after the file; "
+        "if it is a data frame's index, call reset_index() before saving",
     )
     prefix, taken = join.prefix, set(map(folded, log.offered))
     names = [name for name in table.columns if name not in (table_key, *table.index_columns)]

@@ -7,7 +7,7 @@ from torch import nn
 
 from recloom.errors import UserError
 from recloom.job.batches import Batch
-from recloom.models.blend import Blend
+from recloom.models.layers import Ensemble
 from recloom.tasks.objective import Objective
 
 DIVERGED = (
@@ -37,11 +37,13 @@ def outputs_of(model: nn.Module, batch: Batch, tasks: int) -> torch.Tensor:
 def loss_and_outputs(
     objective: Objective, model: nn.Module, batch: Batch
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    if model.training and isinstance(getattr(model, "module", model), Blend):
-        # Each member has its own loss, so that none leans on another.
+    if model.training and isinstance(own := getattr(model, "module", model), Ensemble):
         members = model(batch.dense, batch.sparse, apart=True)
-        count, outputs = len(members), members.detach().mean(0)
+        count, outputs = len(members), own.combined(members.detach())
         weights = None if batch.weights is None else batch.weights.repeat(count)
+        if own.loss_weights is not None:
+            shares = own.loss_weights.repeat_interleave(len(outputs))
+            weights = shares if weights is None else weights * shares
         groups = (
             None if batch.groups is None else torch.cat([batch.groups ^ n for n in range(count)])
         )

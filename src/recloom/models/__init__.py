@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from recloom.models.dlrm import DLRM
     from recloom.models.logistic import LogisticRegression
     from recloom.models.multitask import PLE, MMoE, SharedBottom
+    from recloom.models.tracker import Tracker
 
 __all__ = [
     "DIN",
@@ -26,6 +27,7 @@ __all__ = [
     "LogisticRegression",
     "MMoE",
     "SharedBottom",
+    "Tracker",
 ]
 
 

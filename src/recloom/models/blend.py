@@ -13,13 +13,13 @@ from torch import nn
 
 from recloom.embedding import EmbeddingCollection, SparseBatch
 from recloom.models.field_pairs import linear_and_pairs
-from recloom.models.layers import common_dim, tower
+from recloom.models.layers import Ensemble, common_dim, tower
 from recloom.models.trees.forest import Forest
 
 _MOST_PAIRED = 64  # The pairs' cost grows with the square of this.
 
 
-class Blend(nn.Module):
+class Blend(Ensemble):
     """Outside a job it has no trees, and gives the mean of its other two members.
 
     Args:
@@ -63,6 +63,7 @@ class Blend(nn.Module):
         self.numbers = nn.Parameter(torch.zeros(dense_features, tasks))
         self.bias = nn.Parameter(torch.zeros(tasks))
         self.deep = tower([self._features * dim + dense_features, *hidden], tasks, dropout)
+        self.register_buffer("loss_weights", None, persistent=False)
         self.forest = Forest(dense_features, tasks)
         self.register_buffer("mix", torch.tensor([[x] * tasks for x in (0.5, 0.5, 0, 0)]))
 

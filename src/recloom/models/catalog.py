@@ -54,6 +54,16 @@ _SPECS = (
         recipe=recipes.blend,
     ),
     ModelSpec(
+        "tracker",
+        "Tracker",
+        "recloom.models.tracker:Tracker",
+        "The default for streams: a blend without trees, and a fast-moving weight for each id",
+        "",
+        DEEP,
+        table_dim=lambda dim, tasks: max(dim, 3 * tasks),
+        recipe=recipes.blend,
+    ),
+    ModelSpec(
         "dcn",
         "DCN-v2",
         "recloom.models.dcn:DCNv2",
@@ -133,4 +143,4 @@ _SPECS = (
     ),
 )
 MODELS = {spec.name: spec for spec in _SPECS}
-DEFAULT_MODEL = _SPECS[0].name
+DEFAULT_MODEL, STREAM_MODEL = _SPECS[0].name, "tracker"

@@ -66,3 +66,19 @@ class Fitted(nn.Module):
     def is_sound(self) -> bool:
         """Say whether the buffers, which may have come from a file, are safe to use."""
         return True
+
+
+class Ensemble(nn.Module):
+    """A model whose members each learn from a loss of their own, so that none leans on another.
+
+    Its `forward` takes `apart=True`, and then gives `[members, batch, tasks]`.
+
+    Attributes:
+        loss_weights: How much each member's loss counts in their mean, if they differ.
+    """
+
+    loss_weights: torch.Tensor | None
+
+    def combined(self, members: torch.Tensor) -> torch.Tensor:
+        """Give the logits that training reports."""
+        return members.mean(0)

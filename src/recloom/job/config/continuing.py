@@ -27,6 +27,7 @@ from recloom.job.config.stages import (
     ScoringConfig,
     StoredConfig,
 )
+from recloom.models.catalog import STREAM_MODEL
 from recloom.tasks.catalog import OF_EVERY_KIND, TASKS
 
 # Each stands for itself and for all the keys under it.
@@ -59,6 +60,8 @@ def job_config(
         return read_config(path, assignments, flags, stored_config(out).model_dump())
     config = read_config(path, assignments, flags)
     if not config.training.init_from:
+        if config.stream.enabled and "name" not in config.model.model_fields_set:
+            return read_config(path, assignments, {**flags, "model.name": STREAM_MODEL})
         return config
     earlier = stored_config(local_copy(config.training.init_from))
     base = earlier.model_dump(

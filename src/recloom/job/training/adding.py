@@ -28,7 +28,7 @@ def join_tables(
     config: Config, files: Sequence[Sequence[File]], sources: Sequence[Source]
 ) -> list[SideTable]:
     """`files` are those of each join."""
-    data, tables = config.data, []
+    data, tables = config.data, list[SideTable]()
     for join, own in zip(data.joins, files, strict=True):
         parts = open_table(join, own, [*sources[0].columns, *config.columns])
         if labels := {*data.labels} & {join.prefix + x for x in parts[0].columns} - {

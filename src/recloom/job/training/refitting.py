@@ -57,7 +57,7 @@ def _train(ready: Ready, group: ProcessGroup, job: TrainingJob, step: int, secon
     ]
     if settings.average_decay:
         hooks.append(average := train.WeightAverage(settings.average_decay))
-    if isinstance(model, Blend):
+    if type(model) is Blend:
         # These were chosen on held-out rows, and there are none now.
         mix, rounds = group.on_first(lambda: _choices(folder))
         model.mix.copy_(torch.tensor(mix))

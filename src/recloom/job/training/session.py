@@ -97,7 +97,7 @@ def _choose(
     stage, hooks = Stage(ready, group, refit=False, warm=ready.starts_warm), [rewrite, *own.all]
     if isinstance(stage.outer, ShardedModel) and not group.rank:
         job.listener.on_planned(stage.outer.plan)
-    if isinstance(stage.model, Blend):
+    if type(stage.model) is Blend:
         hooks += [GrowTrees(stage.model, ready), FitMix(stage.model, ready)]
     run = stage.fit(hooks, job.resume)
     if not own.best.state.metrics:

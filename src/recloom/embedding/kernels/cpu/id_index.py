@@ -273,10 +273,16 @@ def draw_rows(
 ) -> None:
     """Give these rows values that depend on nothing but the seed and their ids."""
     for index in range(len(ids)):
-        key = mixed(ids[index]) ^ mixed(seed + 1)
-        for column in range(values.shape[1]):
-            bits = mixed(key + column) >> 40 & 0xFFFFFF
-            values[rows[index], column] = scale * (bits / 0x800000 - 1)
+        key, row = mixed(mixed(ids[index]) ^ mixed(seed + 1)), values[rows[index]]
+        coming = values.ctypes.data + values.strides[0] * rows[min(index + 4, len(ids) - 1)]
+        for step in range(0, min(values.strides[0], 512), 64):
+            prefetch(coming + step)
+        low, high = np.uint32(key & ROW_MASK), np.uint32(key >> 32 & ROW_MASK)
+        for column in range(len(row)):  # In 32 bits, this vectorises.
+            bits = np.uint32(np.uint32(low + np.uint32(column)) * np.uint32(0x9E3779B1))
+            bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(15) ^ high) * np.uint32(0x85EBCA6B))
+            bits = np.uint32(np.uint32(bits ^ bits >> np.uint32(13)) * np.uint32(0xC2B2AE35))
+            row[column] = np.float32(scale / 2**31) * np.float32(np.int32(bits))
 
 
 @loop
