@@ -43,10 +43,13 @@ def suggest(name: str, known: Iterable[str], show: Callable[[str], str] = str) -
     return f"Choose from {', '.join(repr(show(c)) for c in choices[:_MAX_LISTED])}{more}."
 
 
+def has_modules(*modules: str) -> bool:
+    names = (module.partition(".")[0] for module in modules)
+    return all(sys.modules.get(x, sys) is not None and importlib.util.find_spec(x) for x in names)
+
+
 def require_extra(what: str, extra: str, *modules: str) -> None:
-    if not all(
-        sys.modules.get(x, sys) is not None and importlib.util.find_spec(x) for x in modules
-    ):
+    if not has_modules(*modules):
         raise UserError(f"{what} needs an extra. Run: pip install 'recloom[{extra}]'")
 
 

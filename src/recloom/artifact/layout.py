@@ -11,8 +11,11 @@ HISTORY, PREDICTIONS, TENSORBOARD = "history.jsonl", "predictions.parquet", "ten
 REFIT = "refit"  # It holds the checkpoints of a refit until that has finished.
 BEST, REPORT, TRACES, WORKLOAD = "best.json", "report.html", "traces", "workload.json"
 
+# These are only in retrieval, and the last only until a run has finished.
+IDS, VALIDATED = "ids.parquet", "validated.safetensors"
+
 # These are only in a bundle.
-ONNX = "model.onnx"
+ONNX, DENSE_GRAPH = "model.onnx", "dense.onnx"
 
 # These are in a published delta. A run keeps the weights that it has last published.
 DELTA_MANIFEST, DELTA, PUBLISHED = "delta.json", "delta.safetensors", "published.safetensors"

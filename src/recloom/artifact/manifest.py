@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pyarrow as pa
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -39,6 +39,7 @@ class Manifest(BaseModel):
     recloom: str = __version__
     columns: list[str]
     headerless: bool
+    kind: Literal["ranking", "retrieval"] = "ranking"
     files: dict[str, str] = {}
 
     def write(self, folder: Path, vouched_for: Iterable[str]) -> None:

@@ -19,7 +19,7 @@ from recloom.features.rows import Rows
 _VOUCHED_FOR = (layout.SAMPLE, *Encoder.FILES, Encoder.RARE_IDS)
 _BEFORE_TRAINING = (layout.RUN_MANIFEST, layout.CONFIG, *_VOUCHED_FOR)
 _OUTPUTS = (layout.CHECKPOINTS, layout.HISTORY, layout.PREDICTIONS, layout.TENSORBOARD)
-_WORTH_KEEPING = (layout.WEIGHTS, layout.TRACES, layout.WORKLOAD)
+_WORTH_KEEPING = (layout.WEIGHTS, layout.VALIDATED, layout.TRACES, layout.WORKLOAD)
 _SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 4_000_000
 
 
@@ -46,7 +46,8 @@ def check_run_folder(folder: Path, resume: bool = False) -> None:
         raise UserError(
             f"{folder} already exists. Pass --resume to go on with it, or choose another --out."
         )
-    if layout.WEIGHTS in names and not (layout.RUN_MANIFEST in names and has_checkpoint(folder)):
+    is_whole = layout.RUN_MANIFEST in names and (has_checkpoint(folder) or layout.IDS in names)
+    if layout.WEIGHTS in names and not is_whole:
         raise UserError(
             f"{folder} has a model but has lost its {layout.CHECKPOINTS} or "
             f"{layout.RUN_MANIFEST}, so it cannot be resumed. To train that model further, start a "

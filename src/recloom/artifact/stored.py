@@ -131,6 +131,14 @@ class StoredModel:
         return Preprocessor(encoder, added)
 
 
+def is_retrieval(folder: Path) -> bool:
+    return (folder / layout.IDS).is_file()
+
+
+def not_a_ranker(folder: Path) -> UserError:
+    return UserError(f"{folder} recommends items, and scores no label. Use `recloom recommend`.")
+
+
 def _replaced(join: Join, newer: list[Join], wanted: Collection[str]) -> Join | None:
     """Take from `newer` the table that has this join's key and all its wanted columns."""
     names = [name.removeprefix(join.prefix) for name in wanted]
@@ -151,9 +159,12 @@ def _replaced(join: Join, newer: list[Join], wanted: Collection[str]) -> Join | 
 
 def is_part_of_a_model(path: Location) -> bool:
     """Say whether a run or a bundle keeps one of its own tables at this path."""
-    own = path.name in (*Encoder.FILES, Encoder.RARE_IDS, layout.PREDICTIONS) or is_added_file(
-        path.name
-    )
+    own = path.name in (
+        *Encoder.FILES,
+        Encoder.RARE_IDS,
+        layout.IDS,
+        layout.PREDICTIONS,
+    ) or is_added_file(path.name)
     if isinstance(path, Url):
         folder = path.at(path.path.rpartition("/")[0])
         return own and any(

@@ -36,6 +36,12 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 TrustCode = Annotated[
     bool, Option("--trust-code", help="Allow a model's module that lies inside the run or bundle.")
 ]
+OutFile = Annotated[str, Option(metavar="FILE", help="The .csv or .parquet file to write.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace FILE if it exists.")]
+EscapeFormulas = Annotated[
+    bool, Option("--escape-formulas", help="Make text such as =1+1 safe in a spreadsheet.")
+]
+Top = Annotated[int, Option(metavar="K", min=1, max=10_000, help="How many items each gets.")]
 Joins = Annotated[
     list[str] | None,
     Option("--join", metavar="FILE[:KEY]", help="Add a side table's columns. Repeatable."),

@@ -12,8 +12,10 @@ from recloom.cli.export import export
 from recloom.cli.init import init
 from recloom.cli.plan import plan
 from recloom.cli.predict import predict
+from recloom.cli.recommend import recommend
 from recloom.cli.replay import replay
 from recloom.cli.report import report
+from recloom.cli.similar import similar
 from recloom.cli.trace import trace
 from recloom.cli.train import train
 
@@ -24,7 +26,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-for command in (demo, init, train, evaluate, predict, export, report, trace, replay, plan):
+_FOR_MODELS = demo, init, train, evaluate, predict, recommend, similar, export
+for command in (*_FOR_MODELS, report, trace, replay, plan):
     app.command()(command)
 
 
@@ -40,4 +43,4 @@ def recloom(
         bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train ranking and click-through models from a raw log file."""
+    """Train, check and serve recommenders, from a raw log file."""

@@ -28,9 +28,14 @@ def evaluate(
     """Measure a trained model on labelled files."""
     with output.working("Scoring"):
         load("torch")
+        from recloom.artifact.mirror import local_copy
+        from recloom.artifact.stored import is_retrieval
         from recloom.job.scoring.files import FileScorer
         from recloom.job.scoring.saved import SavedModel
 
+        if is_retrieval(local_copy(run)):
+            _evaluate_retrieval(run, data, as_json, assignments or [])
+            return
         scorer = FileScorer(
             SavedModel(run, assignments or (), trust_code=trust_code, joins=joins or ())
         )
@@ -41,3 +46,16 @@ def evaluate(
     else:
         print(f"{results['rows']:,} rows:")
         output.show_metrics(scorer.saved.config.tasks, results)
+
+
+def _evaluate_retrieval(run: str, data: list[str], as_json: bool, assignments: list[str]) -> None:
+    from recloom.job.retrieval.saved import SavedRetriever
+
+    results = (saved := SavedRetriever(run, assignments)).evaluate(data)
+    if saved.skipped.rows:
+        output.note(saved.skipped.summary())
+    if as_json:
+        print(json.dumps(results))
+    else:
+        print(f"The last events of {results.pop('users'):,} users:")
+        output.show_retrieval({saved.config.model.name: results})

@@ -28,6 +28,7 @@ def export(
     """Write a bundle to ship: the model and its preprocessing, checked against the run."""
     from recloom.artifact.bundle import check_bundle_folder
     from recloom.artifact.mirror import local_copy, sent_to
+    from recloom.artifact.stored import is_retrieval
 
     bits = {None: None, "int8": 8, "int4": 4}
     if quantize not in bits:
@@ -37,10 +38,16 @@ def export(
         load("torch")
         from recloom.job.export import bundle
 
-        result = bundle.export(
-            local_copy(run), folder, bits[quantize], onnx, trust_code, joins or ()
-        )
-    _show(result)
+        if not is_retrieval(source := local_copy(run)):
+            _show(bundle.export(source, folder, bits[quantize], onnx, trust_code, joins or ()))
+        elif quantize or joins:
+            raise UserError(
+                "Retrieval takes no --quantize or --join. For new items, use --init-from."
+            )
+        else:
+            from recloom.job.export.retrieval import export_retriever
+
+            _tell_of_users(len(export_retriever(source, folder, onnx).stored.ids["users"]))
     output.note(f"Wrote {place}.")
 
 
@@ -52,8 +59,10 @@ def _show(result: "Exported") -> None:
     table.add_row("weights", bytes_text(result.run_bytes), bytes_text(result.bundle_bytes))
     output.console(stderr=False).print(table)
     if result.users is not None:
-        print(
-            f"The bundle holds the histories of {result.users:,} users. Treat it as personal data."
-        )
+        _tell_of_users(result.users)
     if result.onnx_difference is not None:
         print(f"onnxruntime differs from the bundle by at most {result.onnx_difference:.2g}.")
+
+
+def _tell_of_users(count: int) -> None:
+    print(f"The bundle holds the histories of {count:,} users. Treat it as personal data.")

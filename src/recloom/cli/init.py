@@ -32,12 +32,13 @@ def init(
     """Print the config that `train` would use, as TOML to edit."""
     from recloom.job.config.reading import read_config
     from recloom.job.config.writing import config_text
+    from recloom.job.retrieval.opening import open_events
     from recloom.job.training.inputs import open_inputs
 
     flags = data_flags(data, valid, labels, joins, user, item, time)
     settings = read_config(config, assignments or (), flags)
     with output.working("Reading the data"):
-        inputs = open_inputs(settings)
+        inputs = open_events(settings, None) if settings.is_retrieval else open_inputs(settings)
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # That is what TOML must be in a file.
     print(config_text(inputs.config, inputs.reasons), end="")

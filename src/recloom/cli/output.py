@@ -91,6 +91,13 @@ def show_metrics(
         terminal.print(f"{printable(key)}: {number(value)}{beside}", soft_wrap=True)
 
 
+def show_retrieval(results: Mapping[str, Mapping[str, float]]) -> None:
+    table = figures("Model", *next(iter(results.values())))
+    for name, metrics in results.items():
+        table.add_row(name, *map(number, metrics.values()))
+    console(stderr=False).print(table)
+
+
 def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "undefined"

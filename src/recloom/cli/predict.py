@@ -9,7 +9,16 @@ from typer import Option
 from recloom._io.remote import Location, Url, located
 from recloom._io.table_writer import SUFFIXES
 from recloom.cli import output
-from recloom.cli.arguments import Files, Model, NewerJoins, ReadingOptions, TrustCode
+from recloom.cli.arguments import (
+    EscapeFormulas,
+    Files,
+    Model,
+    NewerJoins,
+    OutFile,
+    Overwrite,
+    ReadingOptions,
+    TrustCode,
+)
 from recloom.cli.process import load
 from recloom.errors import UserError
 
@@ -17,20 +26,18 @@ from recloom.errors import UserError
 def predict(
     run: Model,
     data: Files,
-    out: Annotated[str, Option(metavar="FILE", help="The .csv or .parquet file to write.")],
+    out: OutFile,
     keep: Annotated[
         list[str] | None, Option(metavar="COL", help="Copy this column too. Repeatable.")
     ] = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace FILE if it exists.")] = False,
+    overwrite: Overwrite = False,
     assignments: ReadingOptions = None,
-    escape_formulas: Annotated[
-        bool, Option("--escape-formulas", help="Make kept text such as =1+1 safe in a spreadsheet.")
-    ] = False,
+    escape_formulas: EscapeFormulas = False,
     trust_code: TrustCode = False,
     joins: NewerJoins = None,
 ) -> None:
     """Score each row of files, which need no labels."""
-    _check_out(place := located(out), data, overwrite)
+    check_out(place := located(out), data, overwrite)
     with output.working("Scoring"):
         load("torch")
         from recloom.artifact.mirror import sent_to
@@ -46,7 +53,7 @@ def predict(
     output.note(f"Wrote {rows:,} rows to {place}.")
 
 
-def _check_out(out: Location, inputs: Sequence[str], overwrite: bool) -> None:
+def check_out(out: Location, inputs: Sequence[str], overwrite: bool) -> None:
     from recloom.artifact.stored import is_part_of_a_model
     from recloom.data.files import expand
 

@@ -20,9 +20,10 @@ from recloom.cli.arguments import (
 from recloom.cli.process import load, share_the_cores, skip_unused_imports
 from recloom.errors import UserError
 from recloom.models.catalog import DEFAULT_MODEL, MODELS
+from recloom.models.retrieval.catalog import RETRIEVERS
 
 _NAMES = (f"{name} (the default)" if name == DEFAULT_MODEL else name for name in MODELS)
-_MODELS = f"{', '.join(_NAMES)}, or module:Class."
+_MODELS = f"{', '.join(_NAMES)}, or module:Class. For retrieval: {', '.join(RETRIEVERS)}."
 
 
 def train(

@@ -103,6 +103,8 @@ def run_training(
         try:
             if config.stream.enabled:
                 return _run_stream(job, listener, again)
+            if config.is_retrieval:
+                return _run_retrieval(job, listener, again)
             outcome = session.train(job)
         except KeyboardInterrupt as error:
             listener.stop_spinner()
@@ -129,6 +131,20 @@ def run_training(
     if outcome.out_of_time:
         output.note(f"Stopped at the time limit, run.max_minutes. To go on:\n  {again}")
     return None
+
+
+def _run_retrieval(job: TrainingJob, listener: _Listener, again: str) -> None:
+    from recloom.job.retrieval.session import retrieve
+
+    result, shown = retrieve(job), with_urls(str(job.folder))
+    if job.place.rank:
+        return
+    print("Validation on held-out events, among all items. The last model is the one kept:")
+    output.show_retrieval(result.results)
+    print(f"The model is in {shown}, with a report in {shown}/{layout.REPORT}.")
+    print(f"Try: recloom recommend {shlex.quote(shown)} --top 10 --out top.csv")
+    if result.out_of_time:
+        output.note(f"Stopped at the time limit, run.max_minutes. To go on:\n  {again}")
 
 
 def _run_stream(job: TrainingJob, listener: _Listener, again: str) -> None:

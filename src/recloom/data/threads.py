@@ -14,10 +14,14 @@ R = TypeVar("R")
 _MIN_ROWS = 4096  # for fewer, handing the work over costs more than doing it
 
 
+def thread_count() -> int:
+    return int(min(pa.cpu_count(), 16))
+
+
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """A forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(min(pa.cpu_count(), 16), "recloom-data")
+    return ThreadPoolExecutor(thread_count(), "recloom-data")
 
 
 def each(function: Callable[[T], R], items: Sequence[T], rows: int) -> list[R]:

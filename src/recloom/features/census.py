@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
+from recloom._native.lazy import loop
 from recloom.data.buffers import Integers
 from recloom.features.settings import EncodingSettings
 from recloom.features.vocabulary import Counts, Vocabulary, grown

@@ -231,15 +231,15 @@ class Encoder:
             stored[name] = [
                 pa.concat_arrays([ids, pc.replace_substring_regex(ids, "(.)$", r"\1.0")])
             ]
-        _write_lists(folder / _VOCABULARIES, _IDS, stored)
+        write_lists(folder / _VOCABULARIES, _IDS, stored)
 
     def save_rare_ids(self, folder: Path) -> None:
         """Only a later job that starts from this model needs these."""
         rare = {name: table.rare for name, table in self.vocabularies.items()}
-        _write_lists(folder / self.RARE_IDS, _IDS | _COUNTS, rare)
+        write_lists(folder / self.RARE_IDS, _IDS | _COUNTS, rare)
 
     def load_rare_ids(self, folder: Path) -> None:
-        for name, (ids, counts) in _read_lists(folder / self.RARE_IDS).items():
+        for name, (ids, counts) in read_lists(folder / self.RARE_IDS).items():
             self.vocabularies[name].rare = Counts(ids, counts.to_numpy())
 
     @classmethod
@@ -247,7 +247,7 @@ class Encoder:
         cls, folder: Path, columns: Mapping[str, Column], settings: EncodingSettings
     ) -> "Encoder":
         saved: dict[str, Any] = json.loads((folder / _DESCRIPTION).read_bytes())
-        stored = _read_lists(folder / _VOCABULARIES)
+        stored = read_lists(folder / _VOCABULARIES)
         for name in saved.get("spelt_twice", ()):
             [ids] = stored[name]
             stored[name] = [ids[: len(ids) // 2]]
@@ -282,7 +282,7 @@ def _named_embeddings(roles: Mapping[str, Role[Any]]) -> dict[str, tuple[Role[An
     return named
 
 
-def _write_lists(
+def write_lists(
     path: Path, types: Mapping[str, pa.DataType], tables: Mapping[str, Sequence[Any]]
 ) -> None:
     """Write a row for each table, with its name and a list of each type."""
@@ -297,7 +297,7 @@ def _write_lists(
             writer.write_table(pa.table([[name], *lists], schema=schema))
 
 
-def _read_lists(path: Path) -> dict[str, list[pa.Array]]:
+def read_lists(path: Path) -> dict[str, list[pa.Array]]:
     with path.open("rb") as file:
         names, *columns = pq.ParquetFile(file, page_checksum_verification=True).read().columns
     return {name.as_py(): [x[row].values for x in columns] for row, name in enumerate(names)}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
+from recloom._native.lazy import loop
 from recloom.features.encoder import Shape
 from recloom.features.rows import Integers, Rows, Stored
 

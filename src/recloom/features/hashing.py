@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
-from recloom.data.buffers import Bytes, Integers, buffers_of
+from recloom._native.lazy import loop
+from recloom.data.buffers import Bytes, Integers, buffers_of, cells_of
 from recloom.features.sampling import mixed
 
 _ONES = 0xFFFFFFFF
@@ -25,6 +25,11 @@ def _crc32(data: Bytes, offsets: Integers, table: Integers, codes: Integers) -> 
         codes[index] = code ^ 0xFFFFFFFF
 
 
+@_crc32.twin
+def _(data: Bytes, offsets: Integers, table: Integers, codes: Integers) -> None:
+    codes[:] = [*map(zlib.crc32, cells_of(data, offsets))]
+
+
 @loop
 def _fnv(data: Bytes, offsets: Integers, codes: Integers) -> None:
     for index in range(len(codes)):
@@ -32,6 +37,18 @@ def _fnv(data: Bytes, offsets: Integers, codes: Integers) -> None:
         for position in range(offsets[index], offsets[index + 1]):
             code = (code ^ data[position]) * 0x100000001B3
         codes[index] = code
+
+
+def fnv(cell: bytes) -> int:
+    code = 2**64 - 0x340D631B7BDDDCDB
+    for byte in cell:
+        code = (code ^ byte) * 0x100000001B3 % 2**64
+    return code
+
+
+@_fnv.twin
+def _(data: Bytes, offsets: Integers, codes: Integers) -> None:
+    codes.view(np.uint64)[:] = np.array([*map(fnv, cells_of(data, offsets))], np.uint64)
 
 
 @dataclass(frozen=True)

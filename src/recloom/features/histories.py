@@ -1,9 +1,9 @@
 """What each user had done before each row. A row's own time, and any later one, never counts."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from recloom._io.files import atomic
-from recloom._native.compiler import loop
+from recloom._native.lazy import loop
 from recloom.data.additions import Addition
 from recloom.data.cells.ids import is_list, read_ids, read_lists
 from recloom.data.cells.text import as_numpy, as_text
@@ -19,15 +19,13 @@ from recloom.data.chunk import Chunk, Mask, Skipped
 from recloom.data.mixed import is_mixed
 from recloom.data.source import Source
 from recloom.data.threads import ahead
-from recloom.errors import UserError
+from recloom.features.events import Events, Part, read_clock
 from recloom.features.labels import LabelReader
 from recloom.features.quantiles import Floats
 from recloom.features.roles.amount import Amount
 from recloom.features.roles.catalog import Column
 from recloom.features.rows import Integers
 from recloom.features.settings import AddedSettings, EncodingSettings
-from recloom.features.splitting import guessed_column
-from recloom.features.vocabulary import Vocabulary
 
 _CLOCK = b"recloom.time"
 
@@ -46,64 +44,9 @@ def _first_not_before(times: Floats, starts: Integers, ends: Integers, now: Floa
         ends[row] = low
 
 
-class Events(NamedTuple):
-    """These are by user and then by time, and ties keep the files' order. Numbers start at 1."""
-
-    user_ids: Vocabulary
-    item_ids: Vocabulary
-    users: Integers
-    items: Integers
-    times: Floats
-
-    @classmethod
-    def of(cls, parts: Iterable[tuple[pa.Array, pa.Array, Floats]]) -> Self:
-        user_ids, item_ids = Vocabulary(), Vocabulary()
-        numbered = [
-            (user_ids.add(users).astype(np.int32), item_ids.add(items).astype(np.int32), times)
-            for users, items, times in parts
-        ] or [(np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0))]
-        users, items, times = map(np.concatenate, zip(*numbered, strict=True))
-        order = np.lexsort((times, users))
-        return cls(user_ids, item_ids, users[order], items[order], times[order])
-
-    def spelt(self) -> tuple[pa.Array, pa.Array, Floats]:
-        ids = self.user_ids.ids.take(self.users - 1), self.item_ids.ids.take(self.items - 1)
-        return *ids, self.times
-
-    def after(self, earlier: "Events") -> "Events":
-        """Put an earlier model's events first, but for those that these repeat."""
-        users, items, times = earlier.spelt()
-        kind = [("user", np.int64), ("item", np.int64), ("time", np.float64)]
-        numbers = self.user_ids.look_up(users), self.item_ids.look_up(items), times
-        old, new = (np.rec.fromarrays(list(x), dtype=kind) for x in (numbers, self[2:]))
-        kept = (
-            ~np.isin(old, new)
-            if times.max(initial=-np.inf) >= self.times.min(initial=np.inf)
-            else np.ones(len(old), np.bool_)
-        )
-        return Events.of([(users.filter(kept), items.filter(kept), times[kept]), self.spelt()])
-
-
-def clock_of(
-    name: str, column: Column, sources: Sequence[Source], encoding: EncodingSettings, skips: bool
-) -> Column:
-    """Say how to read the column that orders the events, which need not be an input."""
-    if issubclass(column.kind, Amount):
-        return column
-    chunk = next(x for source in sources for x in source.chunks([name], Skipped(skips)))
-    if not issubclass((found := guessed_column(chunk, name, column, encoding)).kind, Amount):
-        raise UserError(
-            f"--time {name} must hold times or numbers, to order the events. Name another column, "
-            f"or give its layout with --set columns.{name}.format=PATTERN."
-        )
-    return found
-
-
-def read_clock(clock: Amount[Any], chunk: Chunk) -> Floats:
-    if (missing := np.isnan(times := clock.read(chunk))).any():
-        problem = "has no time, so it has no place among its user's events. Give it one"
-        raise chunk.bad(clock.column, missing, problem)
-    return times
+@_first_not_before.twin
+def _(times: Floats, starts: Integers, ends: Integers, now: Floats) -> None:
+    ends[:] = [a + times[a:b].searchsorted(x) for a, b, x in zip(starts, ends, now, strict=True)]
 
 
 class Histories(Addition):
@@ -125,10 +68,7 @@ class Histories(Addition):
         self._clock, self.is_scoring = role, False
 
     def _hold(self, events: Events) -> None:
-        self.events = events
-        self._starts = np.append(
-            0, np.bincount(events.users, minlength=events.user_ids.rows).cumsum()
-        )
+        self.events, self._starts = events, events.offsets
 
     def learn(
         self, sources: Sequence[Source], label: LabelReader[Any], skips: bool, earlier: Path | None
@@ -136,7 +76,7 @@ class Histories(Addition):
         """Read the events of the training files, and of an earlier model's file."""
         settings, skipped = self._settings, Skipped(skips)
 
-        def read(chunk: Chunk) -> tuple[pa.Array, pa.Array, Floats]:
+        def read(chunk: Chunk) -> Part:
             users, items = (
                 read_ids(chunk, x, self._spelling) for x in (settings.user, settings.item)
             )
@@ -144,7 +84,8 @@ class Histories(Addition):
             kept: Mask = as_numpy(pc.binary_length(users)) * as_numpy(pc.binary_length(items)) > 0
             if settings.history == "positive":
                 kept &= label.positives(label.read(chunk))
-            return users.filter(kept), items.filter(kept), read_clock(self._clock, chunk)[kept]
+            times = read_clock(self._clock, chunk)[kept]
+            return users.filter(kept), items.filter(kept), times, np.ones(len(times))
 
         names = list(dict.fromkeys([*self.reads, settings.item, label.column]))
         chunks = ahead(chunk for source in sources for chunk in source.chunks(names, skipped))
@@ -167,7 +108,7 @@ class Histories(Addition):
         return [pc.if_else(_is_given(chunk.batch[name]), given, lists)]
 
     def save(self, path: Path) -> None:
-        table = pa.table(list(self.events.spelt()), ["user", "item", "time"])
+        table = pa.table(list(self.events.spelt()[:3]), ["user", "item", "time"])
         clock = self._clock.options.model_dump(exclude_defaults=True) | {"role": self._clock.name}
         with atomic(path) as scratch, scratch.open("wb") as file:
             pq.write_table(
@@ -213,7 +154,7 @@ def _read(path: Path) -> tuple[Events, Column]:
     with path.open("rb") as file:
         table = pq.read_table(file)
     parts = (
-        (users, items, as_numpy(times))
+        (users, items, as_numpy(times), np.ones(len(times)))
         for users, items, times in (x.columns for x in table.to_batches())
     )
     return Events.of(parts), Column.model_validate(json.loads(table.schema.metadata[_CLOCK]))

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
-from recloom._native.intrinsics import pointer
+from recloom._native.lazy import loop, pointer
 
 Floats = NDArray[np.float64]
 
@@ -34,6 +34,11 @@ def _count_below(edges: Floats, numbers: Floats, counts: NDArray[np.int64]) -> N
             size -= half
 
 
+@_count_below.twin
+def _(edges: Floats, numbers: Floats, counts: NDArray[np.int64]) -> None:
+    counts[:] = edges.searchsorted(numbers)
+
+
 @loop
 def _place(
     numbers: Floats,
@@ -51,6 +56,14 @@ def _place(
         rank = entry[3] - (entry[2] / 2 - within / 2) * entry[4]
         ranks[index] = 2 * rank - 1 if known else 0
         bins[0, index], bins[1, index] = known * entry[0], known * entry[1]
+
+
+@_place.twin
+def _(numbers: Floats, places: Any, table: Floats, ranks: Floats, bins: Any) -> None:
+    entries, known = table[places].T, numbers == numbers
+    within = np.minimum(np.maximum(numbers, table[0, 2]), table[-1, 2])
+    ranks[:] = np.where(known, 2 * (entries[3] - (entries[2] / 2 - within / 2) * entries[4]) - 1, 0)
+    bins[:] = known * entries[:2]
 
 
 @dataclass(frozen=True)

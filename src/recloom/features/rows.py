@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
-from recloom._native.intrinsics import prefetch
+from recloom._native.lazy import loop, prefetch
 from recloom.data.cache import ArrayWriter, map_arrays, release
 from recloom.features.sampling import shuffled
 
@@ -32,6 +31,12 @@ def _copy_lists(ids: Integers, starts: Integers, offsets: Integers, taken: Integ
     return True
 
 
+@_copy_lists.twin
+def _(ids: Integers, starts: Integers, offsets: Integers, taken: Integers) -> bool:
+    taken[:] = ids[np.arange(len(taken)) + np.repeat(starts - offsets[:-1], np.diff(offsets))]
+    return True
+
+
 @loop
 def _copy_rows(source: NDArray[np.int32], rows: Integers, taken: NDArray[np.int32]) -> None:
     width, last = source.shape[1], len(rows) - 1
@@ -42,6 +47,11 @@ def _copy_rows(source: NDArray[np.int32], rows: Integers, taken: NDArray[np.int3
         row, copy = source[rows[index]], taken[index]
         for column in range(width):
             copy[column] = row[column]
+
+
+@_copy_rows.twin
+def _(source: NDArray[np.int32], rows: Integers, taken: NDArray[np.int32]) -> None:
+    taken[:] = source[rows]
 
 
 def _take_rows(array: NDArray[Any], rows: Integers) -> NDArray[Any]:

@@ -168,7 +168,7 @@ class Sample:
         }
 
     def _count_labels(self, chunk: Chunk) -> Mask:
-        labelled = np.zeros(len(chunk), np.bool_)
+        labelled = np.full(len(chunk), not self.labels)
         for name, counts in self.labels.items():
             text = read_text(chunk, name)
             present = ~is_missing(text)

@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
-from recloom._native.intrinsics import helper, prefetch
-from recloom.data.buffers import Bytes, Integers, buffers_of, load_word
+from recloom._native.lazy import helper, is_plain, loop, prefetch
+from recloom.data.buffers import Bytes, Integers, buffers_of, cells_of, load_word
 
 _AHEAD = 16
 
@@ -110,6 +109,8 @@ class Vocabulary:
         self._text, self._starts = np.zeros(1, np.uint8), np.zeros(1, np.int64)
         self.late = late
         self.rare = Counts(pa.array([], pa.large_string()), np.zeros(0, np.int64))
+        # Without Numba, a dictionary takes the place of the slots.
+        self._plain: dict[bytes, int] | None = {} if is_plain(len(ids or ())) else None
         if ids is not None:
             self._find(ids, insert=True)
 
@@ -137,12 +138,23 @@ class Vocabulary:
         if not len(ids):
             return numbers
         data, offsets = buffers_of(ids)
+        if self._plain is not None:
+            return self._find_plainly(self._plain, cells_of(data, offsets), insert)
         if insert:
             self._make_room(len(ids), int(offsets[-1] - offsets[0]))
         self._size = _find(
             self._slots, self._text, self._starts, self._size, data, offsets, numbers, insert
         )
         return numbers
+
+    def _find_plainly(self, known: dict[bytes, int], cells: list[bytes], insert: bool) -> Integers:
+        if insert and (new := [cell for cell in dict.fromkeys(cells) if cell not in known]):
+            known.update(zip(new, range(self.rows, self.rows + len(new)), strict=True))
+            end = self._starts[self._size]
+            self._text = np.append(self._text[:end], np.frombuffer(b"".join(new) + b"\0", np.uint8))
+            self._starts = np.append(self._starts, end + np.cumsum([*map(len, new)]))
+            self._size += len(new)
+        return np.array([known.get(cell, 0) for cell in cells], np.int64)
 
     def _make_room(self, ids: int, text_bytes: int) -> None:
         self._text = grown(self._text, int(self._starts[self._size]) + text_bytes)

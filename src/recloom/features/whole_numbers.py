@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pyarrow as pa
 
-from recloom._native.compiler import loop
+from recloom._native.lazy import loop
 from recloom.data.buffers import Bytes, Integers
 from recloom.data.chunk import Mask
 from recloom.features.quantiles import Floats
@@ -78,3 +78,12 @@ def _spell(amounts: Floats, whole: Mask, offsets: Integers, text: Bytes) -> int:
             found += 1
             offsets[found] = end
     return found
+
+
+@_spell.twin
+def _(amounts: Floats, whole: Mask, offsets: Integers, text: Bytes) -> int:
+    whole[:] = (np.abs(amounts) <= 2.0**53) & (amounts == np.floor(amounts))
+    cells = [b"%d" % amount for amount in amounts[whole].tolist()]
+    offsets[: len(cells) + 1] = np.cumsum([0, *map(len, cells)])
+    text[: offsets[len(cells)]] = np.frombuffer(b"".join(cells), np.uint8)
+    return len(cells)

@@ -1,13 +1,17 @@
 """Dividing text of any script into words and pieces of words, and hashing those."""
 
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
-from recloom._native.intrinsics import helper
-from recloom.data.buffers import Bytes, Integers, buffers_of
+from recloom._native.lazy import helper, loop
+from recloom.data.buffers import Bytes, Integers, buffers_of, cells_of
+from recloom.features.hashing import fnv
 
 MOST_CHARACTERS = 2000  # Only so many of a text's first characters are read.
 _SPACE, _THREE_BYTES = 32, 0xE0
@@ -69,6 +73,27 @@ def _divide(
                 pieces += 1
             position = second
         ends[0, text + 1], ends[1, text + 1] = words, pieces
+
+
+def plain_pieces(padded: str) -> Iterator[str]:
+    for place, (first, second) in enumerate(itertools.pairwise(padded)):
+        if len(first.encode()) > 2:
+            yield from (first, first + second)
+        elif second != " " and len(second.encode()) < 3:
+            yield padded[place : place + 3]
+
+
+@_divide.twin
+def _(data: Bytes, offsets: Integers, buckets: int, rows: Any, ends: Integers) -> None:
+    def row(token: str) -> int:
+        code = fnv(token.encode())
+        signed = code - (code >> 63 << 64)
+        return ((signed ^ signed >> 32) * 0x2545F4914F6CDD1D >> 16 & 0xFFFFFFFFFFFF) % buckets
+
+    for number, text in enumerate(cell.decode() for cell in cells_of(data, offsets)):
+        for bag, tokens in enumerate((text.split(" ")[1:-1], [*plain_pieces(text)])):
+            ends[bag, number + 1] = ends[bag, number] + len(tokens)
+            rows[bag, ends[bag, number] : ends[bag, number + 1]] = [*map(row, tokens)]
 
 
 def words_and_pieces(texts: pa.Array, buckets: int) -> list[Bag]:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
+from recloom._native.lazy import loop
 from recloom.data.buffers import Bytes, Integers, buffers_of
 from recloom.data.cells.text import (
     MINUS_SIGN,
@@ -169,6 +169,11 @@ def _parse_short(data: Bytes, offsets: Integers, numbers: NDArray[np.float64]) -
             return False
         numbers[index] = (-1.0 if negative else 1.0) * whole / max(scale, 1)
     return True
+
+
+@_parse_short.twin
+def _(data: Bytes, offsets: Integers, numbers: NDArray[np.float64]) -> bool:
+    return False  # Arrow's parser gives the same numbers.
 
 
 def plain_numbers(text: pa.Array) -> NDArray[np.float64] | None:

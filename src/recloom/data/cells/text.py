@@ -1,6 +1,7 @@
 """Cells as text, in one spelling whatever their stored type."""
 
 import unicodedata
+from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
+from recloom._native.lazy import loop
 from recloom.data.buffers import Bytes, buffers_of
 from recloom.data.chunk import Chunk
 from recloom.data.mixed import is_mixed, unmixed
@@ -136,6 +137,15 @@ def _kinds(data: Bytes) -> int:
         kind = OTHERS if other else SMALL_LETTERS if small else 0 if digit else CAPITALS
         kinds = np.uint8(kinds | kind)
     return int(kinds)
+
+
+@_kinds.twin
+def _(data: Bytes) -> int:
+    rest, kinds = data.tobytes().translate(None, b"0123456789"), 0
+    for kind, letters in ((SMALL_LETTERS, ascii_lowercase), (CAPITALS, ascii_uppercase)):
+        left = rest.translate(None, letters.encode())
+        rest, kinds = left, kinds | kind * (len(left) < len(rest))
+    return kinds | OTHERS * bool(rest)
 
 
 def kinds_of_bytes(text: pa.Array) -> int:

@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from recloom._native.compiler import loop
-from recloom._native.intrinsics import count_bits, lowest_bit, pointer
+from recloom._native.lazy import count_bits, loop, lowest_bit, pointer
 from recloom.data.buffers import Bytes, Integers, equal_bytes, load_word, store_word
 
 _LINE_FEED, _TILE_ROWS = 10, 64

@@ -15,8 +15,7 @@ from xopen import xopen
 
 from recloom._io.files import is_systems_fault
 from recloom._io.remote import Location
-from recloom._native.compiler import loop
-from recloom._native.intrinsics import count_bits
+from recloom._native.lazy import count_bits, loop
 from recloom.data import limits
 from recloom.data.buffers import Bytes, equal_bytes
 from recloom.errors import UserError

@@ -8,7 +8,7 @@ from recloom.artifact import layout
 from recloom.artifact.manifest import RunManifest, damaged_error, is_bundle, reading
 from recloom.artifact.mirror import local_copy
 from recloom.artifact.run_folder import is_run
-from recloom.artifact.stored import StoredModel
+from recloom.artifact.stored import StoredModel, not_a_ranker
 from recloom.data.files import expand
 from recloom.data.settings import Section
 from recloom.errors import UserError, suggest
@@ -24,7 +24,9 @@ from recloom.job.config.reading import (
 from recloom.job.config.stages import (
     Config,
     JobSections,
+    RetrievalConfig,
     ScoringConfig,
+    SettledJob,
     StoredConfig,
 )
 from recloom.models.catalog import STREAM_MODEL
@@ -39,7 +41,15 @@ _FREE_ON_RESUME = (
 )
 # Turned on later, it could not describe a best model from before.
 _FIXED_ALL_THE_SAME = ("run.predictions",)
-_FIXED_BY_WEIGHTS = ("data.labels", "data.bins", "data.id_spelling", "labels", "columns", "model")
+_FIXED_BY_WEIGHTS = (
+    "data.labels",
+    "data.bins",
+    "data.id_spelling",
+    "labels",
+    "columns",
+    "model",
+    "retrieval.layers",
+)
 _NOT_IN_WEIGHTS = ("model.dropout", "model.init_scale")
 # These are the last keys that are written, in every format.
 _END_OF_RUN, _END_OF_BUNDLE = ("run", "hooks"), ("metrics", "train_window")
@@ -57,13 +67,13 @@ def job_config(
 ) -> Config:
     """Lay what the user gave over the settings of the run that the job goes on from, if any."""
     if resume and is_run(out):
-        return read_config(path, assignments, flags, stored_config(out).model_dump())
+        return read_config(path, assignments, flags, stored_job(out).model_dump())
     config = read_config(path, assignments, flags)
     if not config.training.init_from:
         if config.stream.enabled and "name" not in config.model.model_fields_set:
             return read_config(path, assignments, {**flags, "model.name": STREAM_MODEL})
         return config
-    earlier = stored_config(local_copy(config.training.init_from))
+    earlier = stored_job(local_copy(config.training.init_from))
     base = earlier.model_dump(
         exclude={"data": {"train", "valid"}, "run": True, "stream": {"follow", "publish"}}
     )
@@ -89,12 +99,18 @@ def _is_there(file: str) -> bool:
         return False
 
 
-def stored_config(folder: Path) -> StoredConfig:
-    RunManifest.read(folder)
+def stored_job(folder: Path) -> SettledJob:
+    kind = RetrievalConfig if RunManifest.read(folder).kind == "retrieval" else StoredConfig
     with reading(folder):
-        return StoredConfig.model_validate(
+        return kind.model_validate(
             read_stored_config(folder / layout.CONFIG, _END_OF_RUN).model_dump()
         )
+
+
+def stored_config(folder: Path) -> StoredConfig:
+    if not isinstance(config := stored_job(folder), StoredConfig):
+        raise not_a_ranker(folder)
+    return config
 
 
 def scoring_config(
@@ -102,6 +118,8 @@ def scoring_config(
 ) -> ScoringConfig:
     """`assignments` and `flags` say how the rows to be scored are written, where that differs."""
     check_reading_only(assignments, flags)
+    if model.manifest.kind != "ranking":
+        raise not_a_ranker(model.folder)
     with reading(model.folder):
         last_key = _END_OF_BUNDLE if is_bundle(model.folder) else _END_OF_RUN
         trained = read_stored_config(model.config_file(), last_key)
@@ -125,7 +143,7 @@ def as_scoring_config(config: JobSections) -> ScoringConfig:
 
 
 def check_resumable(
-    folder: Path, config: StoredConfig, digests: Mapping[str, dict[str, str]]
+    folder: Path, config: SettledJob, digests: Mapping[str, dict[str, str]]
 ) -> None:
     fix, saved = _RESTORE, RunManifest.read(folder).data
     for part, title in (("train", "training"), ("valid", "validation"), ("joins", "joined")):
@@ -147,8 +165,8 @@ def check_resumable(
     check_unchanged(folder, config)
 
 
-def check_unchanged(folder: Path, config: StoredConfig) -> None:
-    before = _flat(stored := stored_config(folder))
+def check_unchanged(folder: Path, config: SettledJob) -> None:
+    before = _flat(stored := stored_job(folder))
     changes = [
         text
         for key, text in _changes(stored, config)
@@ -160,7 +178,7 @@ def check_unchanged(folder: Path, config: StoredConfig) -> None:
         raise UserError(f"Cannot resume {folder}: {'; '.join(changes)}. {_RESTORE}")
 
 
-def check_fits(folder: Path, earlier: StoredConfig, config: JobSections) -> None:
+def check_fits(folder: Path, earlier: JobSections, config: JobSections) -> None:
     """Refuse a config whose model cannot take the earlier run's weights."""
     changes = [
         text

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, create_model, field_validator, model
 from recloom.data.settings import ReadSettings, Section
 from recloom.features.settings import AddedSettings, EncodingSettings, SplitSettings, TargetSettings
 from recloom.models.catalog import DEFAULT_MODEL, MODELS
+from recloom.models.retrieval.catalog import RETRIEVERS
 from recloom.models.spec import Setting
 
 Count = Annotated[int, Field(ge=1)]
@@ -36,7 +37,11 @@ class DataSettings(
 
 
 class _ModelChoice(Section):
-    name: str = Field(default=DEFAULT_MODEL, description=f'{", ".join(MODELS)}, or "module:Class".')
+    name: str = Field(
+        default=DEFAULT_MODEL,
+        description=f'{", ".join(MODELS)}, or "module:Class". '
+        f"For retrieval: blend, {', '.join(RETRIEVERS)}.",
+    )
     args: dict[str, Any] = Field(default={})
     """Keyword arguments for a class of your own, as in { width = 32 }."""
     dim: Count | Auto = "auto"
@@ -53,8 +58,10 @@ class _ModelChoice(Section):
     @field_validator("name")
     @classmethod
     def _known_model(cls, name: str) -> str:
-        if name not in MODELS and ":" not in name and "." not in name:
-            raise ValueError(f"give {', '.join(MODELS)}, or your own as 'module:Class'")
+        if name not in (*MODELS, *RETRIEVERS) and ":" not in name and "." not in name:
+            raise ValueError(
+                f"give {', '.join([*MODELS, *RETRIEVERS])}, or your own as 'module:Class'"
+            )
         return name
 
     @field_validator("args")
@@ -231,6 +238,23 @@ class MetricsSettings(Section):
     """fused_tasks_and_states, fused_tasks or unfused; the values are the same."""
     train_window: CountOrOff = 0
     """Also measure training, over this many of an epoch's newest rows; 0 is off."""
+
+
+class RetrievalSettings(Section):
+    length: Annotated[int, Field(ge=1, le=2000)] | Auto = "auto"
+    """How many of a history's latest events a model reads; auto is up to 50."""
+    layers: Annotated[int, Field(ge=1, le=32)] | Auto = "auto"
+    """sasrec: how many blocks."""
+    negatives: Count = 512
+    """How many random items join a batch's own in the softmax. Small catalogues use all."""
+    temperature: Rate | Auto = "auto"
+    """Cosines are divided by this."""
+    valid_after: str = ""
+    """Hold out all events after this time, in place of each user's last."""
+    k: Annotated[int, Field(ge=1, le=1000)] = 10
+    """The metrics are of so many top places."""
+    include_seen: bool = False
+    """Whether the metrics let a user's earlier items be recommended again."""
 
 
 class StreamSettings(Section):

@@ -3,6 +3,7 @@
 Config          what the user has asked for, in which anything may be left open
 ResolvedConfig  the same once the files have been read, with every column's role and label's kind
 StoredConfig    the same once the rows have been counted, with nothing "auto" left; a run stores it
+RetrievalConfig the same for a log of events, which has no label
 ScoringConfig   the part that a trained model needs, with how the rows to be scored are written
 """
 
@@ -21,6 +22,7 @@ from recloom.job.config.sections import (
     MetricsSettings,
     ModelSettings,
     Rate,
+    RetrievalSettings,
     RunSettings,
     ScheduleSettings,
     ShardingSettings,
@@ -49,6 +51,7 @@ SECTIONS: dict[str, type[Section]] = {
     "training": TrainingSettings,
     "schedule": ScheduleSettings,
     "metrics": MetricsSettings,
+    "retrieval": RetrievalSettings,
     "stream": StreamSettings,
     "sharding": ShardingSettings,
     "run": RunSettings,
@@ -78,9 +81,23 @@ class ModelSections(Section):
 class JobSections(ModelSections):
     training: TrainingSettings = TrainingSettings()
     schedule: ScheduleSettings = ScheduleSettings()
+    retrieval: RetrievalSettings = RetrievalSettings()
     stream: StreamSettings = StreamSettings()
     sharding: ShardingSettings = ShardingSettings()
     run: RunSettings = RunSettings()
+
+    @property
+    def is_retrieval(self) -> bool:
+        return bool(self.data.user and not self.data.labels)
+
+    def filled(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        """Put these values, which have dotted keys, in place of the settings that are "auto"."""
+        values = self.model_dump()
+        for dotted, value in chosen.items():
+            title, key = dotted.split(".")
+            if values[title][key] == "auto":
+                values[title][key] = value
+        return values
 
 
 class Config(JobSections):
@@ -113,13 +130,7 @@ class ResolvedConfig(KnownModel, JobSections):
     """It lists every column of the training files, and its paths are absolute."""
 
     def settled(self, chosen: Mapping[str, Any]) -> "StoredConfig":
-        """Put these values, which have dotted keys, in place of the settings that are "auto"."""
-        values = self.model_dump()
-        for dotted, value in chosen.items():
-            title, key = dotted.split(".")
-            if values[title][key] == "auto":
-                values[title][key] = value
-        return StoredConfig.model_validate(values)
+        return StoredConfig.model_validate(self.filled(chosen))
 
 
 class SettledModel(ModelSettings):
@@ -143,7 +154,7 @@ class SettledTraining(TrainingSettings):
     id_dropout: Decay
 
 
-class StoredConfig(KnownModel, JobSections):
+class SettledJob(JobSections):
     """Every setting as training uses it."""
 
     model: SettledModel
@@ -153,7 +164,23 @@ class StoredConfig(KnownModel, JobSections):
     def choices(self) -> dict[str, Any]:
         """These settle a config as this one was."""
         sections = self.model_dump(include={"model", "training", "schedule"})
+        sections |= self.model_dump(include={"retrieval"} if self.is_retrieval else set())
         return {f"{title}.{key}": x for title, own in sections.items() for key, x in own.items()}
+
+
+class StoredConfig(KnownModel, SettledJob):
+    model: SettledModel
+    training: SettledTraining
+
+
+class SettledRetrieval(RetrievalSettings):
+    length: int
+    layers: int
+    temperature: float
+
+
+class RetrievalConfig(SettledJob):
+    retrieval: SettledRetrieval
 
 
 class ScoringConfig(KnownModel):

@@ -3,9 +3,8 @@
 import json
 import statistics
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from html import escape
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,13 @@ from recloom._io.units import bytes_text
 from recloom.artifact import layout
 from recloom.artifact.manifest import RunManifest, damaged_error
 from recloom.errors import UserError
-from recloom.job.config.continuing import stored_config
+from recloom.job.config.continuing import stored_job
 from recloom.job.importing import model_spec
+from recloom.job.report import html
 from recloom.job.report.charts import Points, chart, key
 from recloom.profiler import summarize
 from recloom.tasks.catalog import by_kind
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _TOP_SPANS = 8
 
 
@@ -46,8 +45,10 @@ def write_report(folder: Path) -> Path:
 class _Report:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._data, self._config = RunManifest.read(folder).facts, stored_config(folder)
-        self._tasks, self._kinds = self._config.data.labels, by_kind(self._config.tasks)
+        self._data, self._config = RunManifest.read(folder).facts, stored_job(folder)
+        self._tasks = self._config.data.labels
+        self._labels = [self._config.labels[name].task(name) for name in self._tasks]
+        self._kinds = by_kind(self._labels)
         best, history = folder / layout.BEST, folder / layout.HISTORY
         self._best = json.loads(best.read_bytes()) if best.exists() else None
         # What follows the last line break is still being written.
@@ -55,18 +56,32 @@ class _Report:
         self._history = [json.loads(line) for line in lines if line.strip()]
 
     def page(self) -> str:
-        name = self._folder.resolve().name.encode(errors="replace").decode()
-        style = resources.files(__package__).joinpath("style.css").read_text("utf-8")
         sections: tuple[Callable[[], Iterator[str]], ...]
-        sections = (self._results, self._learning, self._curves, self._classes)
-        sections += (self._columns, self._speed)
-        body = "\n".join(part for section in sections for part in section())
-        return (
-            '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">\n'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-            f"<title>{escape(name)}: Recloom report</title>\n<style>\n{style}</style>\n"
-            f"<body>\n<h1>{escape(name)}</h1>\n{body}\n</body>\n</html>\n"
+        sections = (self._results, self._learning, self._curves, self._classes, self._columns)
+        if self._config.is_retrieval:
+            sections = (self._retrieval,)
+        parts = (part for section in (*sections, self._speed) for part in section())
+        return html.page(self._folder.resolve().name, parts)
+
+    def _retrieval(self) -> Iterator[str]:
+        text = "{events:,} events of {users:,} users, and {items:,} items. ".format_map(self._data)
+        if self._best is None:
+            yield html.note(text + "Training has not finished.")
+        else:
+            results = self._best["results"]
+            yield html.note(
+                text + "Held-out events are ranked among all items. The last model is kept."
+            )
+            rows = ([name, *map(html.fixed, own.values())] for name, own in results.items())
+            yield html.table(["Model", *self._best["metrics"]], rows)
+        name, mark = f"ndcg@{self._config.retrieval.k}", self._best and self._best["step"]
+        yield "<h2>Learning curves</h2>"
+        yield html.figures(
+            chart("Loss", ("Step", "Mean loss"), {"": self._series("train", "loss")}, mark=mark),
+            chart(
+                f"Validation {name}", ("Step", name), {"": self._series("valid", name)}, mark=mark
+            ),
+            chart("Throughput", ("Step", "Events a second"), {"": self._rates()}, from_zero=True),
         )
 
     def _series(self, kind: str, name: str) -> Points:
@@ -86,31 +101,35 @@ class _Report:
         text = f"{model}, trained on {self._data['train_rows']:,} rows and validated on "
         text += f"{self._data['valid_rows']:,}. "
         if self._best is None:
-            yield _note(text + "It has not been validated yet.")
+            yield html.note(text + "It has not been validated yet.")
             return
         epoch, step = self._best["epoch"], self._best["step"]
         best = f"is from epoch {epoch}, step {step:,}" if step else "has the starting weights"
         text += f"The best model {best}."
         if self._best.get("refitted"):
             text += " These are its figures. The saved model was then refitted on all rows."
-        yield _note(text)
+        yield html.note(text)
         metrics, constant = self._best["metrics"], self._data.get("constant")
         for kind, tasks in self._kinds.items():
             names = dict(kind.metrics)
             names |= {x: x for x in kind.grouped_metrics if f"{tasks[0]}/{x}" in metrics}
             rows = []
             for task in tasks:
-                rows.append([task, *(_fixed(metrics[f"{task}/{x}"]) for x in names)])
+                rows.append([task, *(html.fixed(metrics[f"{task}/{x}"]) for x in names)])
                 if constant:
-                    rows.append(["a constant", *(_fixed(constant[f"{task}/{x}"]) for x in names)])
-            yield _table(["Label", *names.values()], rows)
+                    rows.append(
+                        ["a constant", *(html.fixed(constant[f"{task}/{x}"]) for x in names)]
+                    )
+            yield html.table(["Label", *names.values()], rows)
 
     def _stream_results(self, model: str) -> Iterator[str]:
         rows, metrics = (self._best["rows"], self._best["metrics"]) if self._best else (0, {})
-        yield _note(f"{model}, on a stream. Each of {rows:,} rows was scored before it was learnt.")
+        yield html.note(
+            f"{model}, on a stream. Each of {rows:,} rows was scored before it was learnt."
+        )
         windows = {k.replace("/window_", "/", 1): x for k, x in metrics.items() if "/window_" in k}
-        cells = ([key, _fixed(metrics.get(key)), _fixed(x)] for key, x in windows.items())
-        yield _table(["Metric", "All rows", f"The last {self._config.stream.window:,}"], cells)
+        cells = ([key, html.fixed(metrics.get(key)), html.fixed(x)] for key, x in windows.items())
+        yield html.table(["Metric", "All rows", f"The last {self._config.stream.window:,}"], cells)
 
     def _learning(self) -> Iterator[str]:
         best = None if self._config.stream.enabled else self._best and self._best["step"]
@@ -123,15 +142,15 @@ class _Report:
             headlines.append(chart(f"Validation {title}", ("Step", title), series, mark=best))
         rates = {"": self._rates()}
         yield "<h2>Learning curves</h2>"
-        yield _note("The dashed line marks the best model.") if best else ""
-        yield _figures(
+        yield html.note("The dashed line marks the best model.") if best else ""
+        yield html.figures(
             chart("Loss", ("Step", "Mean loss"), losses, mark=best),
             *headlines,
             chart("Throughput", ("Step", "Rows a second"), rates, from_zero=True),
         )
 
     def _curves(self) -> Iterator[str]:
-        tasks = [task.column for task in self._config.tasks if task.gives_probabilities]
+        tasks = [task.column for task in self._labels if task.gives_probabilities]
         if self._best is None or "roc" not in self._best or not tasks:
             return
         kinds = {
@@ -139,7 +158,7 @@ class _Report:
             "calibration": ("Calibration", ("Mean prediction", "Share of positives")),
         }
         yield "<h2>The best model on the validation rows</h2>"
-        yield _figures(
+        yield html.figures(
             *(
                 chart(f"{title}: {task}", axes, {"": self._best[kind][task]}, diagonal=True)
                 for task in tasks
@@ -153,11 +172,11 @@ class _Report:
         for task, counts in best.get("confusion", {}).items():
             classes = self._config.labels[task].model_dump()["classes"]
             yield f"<h2>The classes of {escape(task)}</h2>"
-            yield _note("Each row is a true class, and each further column the likeliest one.")
-            aucs = (_fixed(best["metrics"][f"{task}/auc/{name}"]) for name in classes)
+            yield html.note("Each row is a true class, and each further column the likeliest one.")
+            aucs = (html.fixed(best["metrics"][f"{task}/auc/{name}"]) for name in classes)
             rows = zip(classes, aucs, counts, strict=True)
             cells = ([name, auc, *(f"{x:,.0f}" for x in own)] for name, auc, own in rows)
-            yield _table(["Class", "AUC", *classes], cells)
+            yield html.table(["Class", "AUC", *classes], cells)
 
     def _columns(self) -> Iterator[str]:
         tables = self._data["tables"]
@@ -170,31 +189,33 @@ class _Report:
             rows.append([name, column.role, *cells])
         total = bytes_text(sum(table["bytes"] for table in tables.values()))
         yield "<h2>Columns and tables</h2>"
-        yield _note(
+        yield html.note(
             f"The tables take {total}, before optimizer state. An unseen id is one in the "
             "validation rows that training saw too rarely to give it a row."
         )
-        yield _table(["Column", "Role", "Unseen ids", "Table rows", "Memory"], rows)
+        yield html.table(["Column", "Role", "Unseen ids", "Table rows", "Memory"], rows)
 
     def _speed(self) -> Iterator[str]:
         yield "<h2>Where the time goes</h2>"
         if rates := self._rates():
             middle = statistics.median(rate for _, rate in rates)
-            yield _note(f"Training ran at a median of {middle:,.0f} rows a second.")
+            yield html.note(f"Training ran at a median of {middle:,.0f} rows a second.")
         if not any((self._folder / layout.TRACES).glob("*.json*")):
-            yield _note("Train with --profile to see where a step's time goes.")
+            yield html.note("Train with --profile to see where a step's time goes.")
             return
         try:
             yield from _breakdown(summarize(self._folder / layout.TRACES))
         except UserError as error:
             warnings.warn(f"The report has no time breakdown: {error}", stacklevel=1)
-            yield _note("The run's traces could not be read.")
+            yield html.note("The run's traces could not be read.")
 
 
 def _breakdown(summary: dict[str, Any]) -> Iterator[str]:
     total, parts = summary["step_ms"] or 1, summary["parts_ms"].items()
-    yield _note(f"Traced steps: {summary['steps']:,}, at {total:,.2f} ms. {summary['bottleneck']}")
-    yield from map(_note, summary["caveats"])
+    yield html.note(
+        f"Traced steps: {summary['steps']:,}, at {total:,.2f} ms. {summary['bottleneck']}"
+    )
+    yield from map(html.note, summary["caveats"])
     bars, keys = "", ""
     for number, (name, time) in enumerate(parts):
         bars += f'<i class="c{number}" style="width: {time / total:.2%}"></i>'
@@ -202,24 +223,4 @@ def _breakdown(summary: dict[str, Any]) -> Iterator[str]:
     yield f'<div class="card"><div class="bar">{bars}</div><p class="keys">{keys}</p></div>'
     spans = summary["top_spans"][:_TOP_SPANS]
     rows = ([span["name"][:120], f"{span['calls']:,}", f"{span['self_ms']:,.2f}"] for span in spans)
-    yield _table(["Span", "Calls", "Self time, ms"], rows)
-
-
-def _note(text: str) -> str:
-    return f'<p class="muted">{escape(text)}</p>'
-
-
-def _figures(*figures: str, paired: bool = False) -> str:
-    return f'<div class="figures{" paired" * paired}">{"".join(figures)}</div>'
-
-
-def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def row(tag: str, cells: Sequence[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>\n"
-
-    body = "".join(row("td", cells) for cells in rows)
-    return f'<div class="card"><table>\n{row("th", titles)}{body}</table></div>'
-
-
-def _fixed(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}"
+    yield html.table(["Span", "Calls", "Self time, ms"], rows)

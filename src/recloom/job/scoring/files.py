@@ -68,7 +68,7 @@ class FileScorer:
             )
             for chunk in self._chunks(files, dict.fromkeys(keep, "to keep"))
         )
-        return _write(batches, out, escape_formulas)
+        return write_rows(batches, out, escape_formulas)
 
     def _chunks(self, files: Sequence[str], extra: dict[str, str]) -> Iterator[Chunk]:
         """Give the model's inputs and the `extra` columns, once every file has been checked."""
@@ -106,7 +106,7 @@ class FileScorer:
                     yield preprocessor.with_columns(chunk, extra)
 
 
-def _write(batches: Iterator[pa.RecordBatch], out: Path, escape_formulas: bool) -> int:
+def write_rows(batches: Iterator[pa.RecordBatch], out: Path, escape_formulas: bool) -> int:
     as_csv, count = is_csv(out), 0
     try:
         batches = map(_as_text, batches) if as_csv else batches

@@ -14,7 +14,8 @@ from recloom.data.files import File
 from recloom.data.source import Source
 from recloom.errors import UserError
 from recloom.features.added import HISTORIES, Added
-from recloom.features.histories import Histories, clock_of
+from recloom.features.events import clock_of
+from recloom.features.histories import Histories
 from recloom.features.roles.catalog import Column
 from recloom.features.roles.lists import List
 from recloom.features.roles.vectors import Vector

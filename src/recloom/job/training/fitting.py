@@ -69,6 +69,8 @@ def fit(
         for rows, name in ((data, "data"), (valid, "valid")):
             if not (_are_paths(rows) or (rows is None and name == "valid")):
                 _write_rows(rows, Path(scratch, name), config)
+        if config.is_retrieval:
+            raise UserError("fit() needs a label. For retrieval, use `recloom train`.")
         job = TrainingJob(config, folder, resume, _Listener(), trust_code, mirror=mirror)
         if job.place.ranks > 1:
             raise UserError("fit() trains in one process. For several, use `recloom train`.")

@@ -37,6 +37,7 @@ from recloom.job.training.adding import (
     with_derived,
 )
 from recloom.models.catalog import MODELS
+from recloom.models.retrieval.catalog import RETRIEVERS
 from recloom.tasks.catalog import guess_label
 
 _FEW_VALUES = 1000  # A label with more has not had them all counted.
@@ -86,7 +87,7 @@ def open_inputs(
 ) -> Inputs:
     """A run that is `resumed` reads as much of each file as it did before."""
     check_names(config)
-    pins = {part: _pinned(getattr(config.data, part), part, resumed) for part in ("train", "valid")}
+    pins = {part: pinned(getattr(config.data, part), part, resumed) for part in ("train", "valid")}
     for number, join in enumerate(config.data.joins):
         pins[f"join {number}"] = [pin(file, None) for file in expand([join.file])]
     return open_pinned(config, pins, team)
@@ -123,7 +124,7 @@ def training_bytes(config: Config) -> int:
         return total_bytes(expand(config.data.train))
 
 
-def _pinned(given: Sequence[str], part: str, resumed: RunManifest | None) -> list[Pin]:
+def pinned(given: Sequence[str], part: str, resumed: RunManifest | None) -> list[Pin]:
     # The files may have moved, so they go by their order.
     earlier = dict(enumerate([] if resumed is None else resumed.pins(part)))
     return [pin(file, earlier.get(place)) for place, file in enumerate(expand(given))]
@@ -288,8 +289,13 @@ def check_names(config: Config) -> None:
         require_utf8(Path(entry).absolute())
     if not data.train:
         raise UserError("No training file. Name one, or set data.train in --config.")
-    if not data.labels:
-        raise UserError("No label. Name the column to predict with --label.")
+    if not (data.labels or data.user or data.item):
+        raise UserError(
+            "No label. Name the column to predict with --label or, to recommend from events, "
+            "give --user and --item."
+        )
+    if data.labels and config.model.name in RETRIEVERS:
+        raise UserError(f"{config.model.name} recommends from events. Drop --label, or the model.")
     if data.valid and data.split_by:
         raise UserError("data.split_by holds out training rows, but --valid is given. Drop one.")
     check_events(config)

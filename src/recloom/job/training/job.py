@@ -62,12 +62,14 @@ class TrainingJob:
     @contextmanager
     def started(self) -> Iterator[None]:
         """The processes that help this one, if any, run for the length of the block."""
+        if self.config.stream.enabled and self.config.is_retrieval:
+            raise UserError("A stream needs a label. Name it, or drop --stream.")
         if self.config.stream.enabled:
             yield
             return
         if self.config.stream.follow or self.config.stream.publish:
             raise UserError("--follow and --publish are for a stream. Add --stream.")
-        if self.place.meeting is None:
+        if self.place.meeting is None and not self.config.is_retrieval:
             if self.place.ranks == 1 and head_start.is_worthwhile(self.config, self.folder):
                 self._head_start = head_start.HeadStart(self.config)
             elif self.place.ranks == 1 or training_bytes(self.config) < SHARED_BYTES:

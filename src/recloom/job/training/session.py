@@ -34,6 +34,7 @@ from recloom.job.training.stage import Stage
 from recloom.job.training.team import RankTeam
 from recloom.models.blend import Blend
 from recloom.models.catalog import MODELS
+from recloom.models.retrieval.catalog import RETRIEVERS
 from recloom.sharding import ShardedModel
 from recloom.train import Hook, Run
 from recloom.train.hooks.best import Best
@@ -123,7 +124,8 @@ def import_code(job: TrainingJob, announced: bool) -> list[Hook]:
     stored = [job.folder] * resumes + ([local_copy(earlier)] if earlier else [])
     borrowed = [file.parent for file in [job.config_file] if file and _is_stored(file.parent)]
     stored += borrowed
-    paths = [] if config.model.name in MODELS else [config.model.name]
+    is_own = config.model.name not in MODELS and config.model.name not in RETRIEVERS
+    paths = [config.model.name] * is_own
     losses = {name: label.task(name) for name, label in config.labels.items() if label.loss}
     metrics = [name for name in config.metrics.extra if is_import_path(name)]
     paths += [*(task.own_loss for task in losses.values()), *metrics]
@@ -133,7 +135,8 @@ def import_code(job: TrainingJob, announced: bool) -> list[Hook]:
     with ExitStack() as guards:
         for folder in stored if paths else ():
             guards.enter_context(trust.importing_for(folder, job.trust_code))
-        model_spec(config.model.name).load()
+        if not config.is_retrieval and config.model.name not in RETRIEVERS:
+            model_spec(config.model.name).load()
         own_losses(list(losses.values()))
         for path in metrics:
             users_object(path, "metrics.extra")

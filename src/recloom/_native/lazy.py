@@ -1,0 +1,89 @@
+"""Loops that load Numba only when they are first called, and may have a plain twin.
+
+Serving is then quick to start, and works in an install that has no Numba.
+"""
+
+import functools
+import importlib.util
+import sys
+import threading
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+import numpy as np
+
+from recloom.errors import UserError
+
+Function = Callable[..., Any]
+
+_SMALL = 200_000  # With fewer elements, a twin is done before Numba would have loaded.
+_lock = threading.RLock()
+
+
+class _Policy:
+    has_numba = importlib.util.find_spec("numba") is not None
+    prefers_plain = False
+
+
+def prefer_plain() -> None:
+    """From now on, small work does not load Numba."""
+    _Policy.prefers_plain = True
+
+
+def is_plain(size: int) -> bool:
+    """Say whether work on so many elements should do without Numba."""
+    if not _Policy.has_numba:
+        return True
+    return _Policy.prefers_plain and size < _SMALL and "numba" not in sys.modules
+
+
+class _Deferred:
+    """Stands in a module for what only compiled code calls, until a loop there is compiled."""
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make = functools.cache(make)
+
+
+def deferred(path: str) -> Any:
+    return _Deferred(functools.partial(resolve_name, path))
+
+
+def helper(function: Function) -> Any:
+    return _Deferred(lambda: resolve_name("recloom._native.intrinsics:helper")(function))
+
+
+count_bits, lowest_bit, pointer, prefetch = (
+    deferred(f"recloom._native.intrinsics:{name}")
+    for name in ("count_bits", "lowest_bit", "pointer", "prefetch")
+)
+
+
+class Loop:
+    def __init__(self, function: Function) -> None:
+        self._function, self.plain = function, None
+        self._compiled: Function | None = None
+
+    def twin(self, function: Any) -> None:
+        """Decorate a function that does the same in Python and NumPy."""
+        self.plain = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self.plain is not None and (_Policy.prefers_plain or not _Policy.has_numba):
+            sizes = (each.size for each in arguments if isinstance(each, np.ndarray))
+            if is_plain(max(sizes)):
+                return self.plain(*arguments)
+        return (self._compiled or self._compile())(*arguments)
+
+    def _compile(self) -> Function:
+        if not _Policy.has_numba:
+            raise UserError("This needs the whole of Recloom. Run: pip install recloom")
+        with _lock:
+            names = self._function.__globals__
+            names |= {key: x.make() for key, x in names.items() if isinstance(x, _Deferred)}
+            compiled: Function = resolve_name("recloom._native.compiler:loop")(self._function)
+        self._compiled = compiled
+        return compiled
+
+
+loop = Loop

@@ -1,0 +1,75 @@
+"""What a retrieval run or bundle stores: arrays, and the ids that their rows stand for."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from recloom._io import safetensors_file
+from recloom._io.safetensors_file import DTYPE_CODES, Array, map_arrays, write_arrays
+from recloom.artifact import layout
+from recloom.artifact.manifest import reading
+from recloom.artifact.stored import StoredModel
+from recloom.errors import UserError
+from recloom.features.encoder import read_lists, write_lists
+from recloom.features.vocabulary import Vocabulary
+
+Arrays = Mapping[str, NDArray[Any]]
+
+
+def write_ids(folder: Path, **ids: pa.Array) -> None:
+    lists = {name: [own] for name, own in ids.items()}
+    write_lists(folder / layout.IDS, {"ids": pa.large_string()}, lists)
+
+
+def write_model(folder: Path, arrays: Arrays) -> None:
+    own = {key: Array(DTYPE_CODES[values.dtype.name], values) for key, values in arrays.items()}
+    write_arrays(folder / layout.WEIGHTS, own)
+
+
+class StoredRetriever:
+    """The arrays are mapped, and have been checked, since compiled loops trust them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.stored, self.folder = StoredModel(folder), folder
+        if self.stored.manifest.kind != "retrieval":
+            raise UserError(
+                f"{folder} ranks rows by a label, and recommends nothing. Train without --label, "
+                "and with --user and --item."
+            )
+        self.stored.manifest.verify(folder, [layout.IDS])
+        with reading(folder):
+            safetensors_file.verify(path := self.stored.weights_file())
+            self.arrays: Arrays = {key: x.values for key, x in map_arrays(path).items()}
+            self.ids = {name: ids for name, [ids] in read_lists(folder / layout.IDS).items()}
+            if not self._is_sound():
+                raise ValueError("its arrays do not fit each other")
+
+    def _is_sound(self) -> bool:
+        own, items, users = self.arrays, len(self.ids["items"]), len(self.ids["users"])
+        return bool(
+            {len(own[x]) for x in ("vectors", "neighbours", "popularity")} == {items}
+            and own["neighbours"].shape == own["strengths"].shape
+            and all(0 <= own[x].min() <= own[x].max() < items for x in ("neighbours", "events"))
+            and len(own["queries"]) == users == len(own["offsets"]) - 1
+            and len(own["starts"]) == len(self.ids["described"]) + 1
+            and len(own["events"]) == len(own["weights"]) == own["offsets"][-1]
+            and (np.diff(own["offsets"], prepend=0) >= 0).all()
+        )
+
+    @cached_property
+    def items(self) -> Vocabulary:
+        return Vocabulary(self.ids["items"])
+
+    @cached_property
+    def users(self) -> Vocabulary:
+        return Vocabulary(self.ids["users"])
+
+    @cached_property
+    def described(self) -> Vocabulary:
+        """These are the users who have attributes."""
+        return Vocabulary(self.ids["described"])

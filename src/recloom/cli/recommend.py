@@ -1,0 +1,79 @@
+"""`recloom recommend`."""
+
+from functools import partial
+from typing import Annotated
+
+from typer import Argument, Option
+
+from recloom._io.remote import located
+from recloom.cli import output
+from recloom.cli.arguments import (
+    EscapeFormulas,
+    Model,
+    OutFile,
+    Overwrite,
+    ReadingOptions,
+    Top,
+    TrustCode,
+)
+from recloom.cli.predict import check_out
+from recloom.cli.process import load
+
+_Items = str | None
+
+
+def recommend(
+    run: Model,
+    out: OutFile,
+    events: Annotated[
+        list[str] | None,
+        Argument(metavar="EVENTS...", help="The histories to use. [default: those of training]"),
+    ] = None,
+    top: Top = 10,
+    include_seen: Annotated[
+        bool, Option("--include-seen", help="Allow the items that a user already has.")
+    ] = False,
+    allow: Annotated[_Items, Option(metavar="FILE", help="Choose only among these items.")] = None,
+    deny: Annotated[_Items, Option(metavar="FILE", help="Never choose these items.")] = None,
+    rank_with: Annotated[
+        str | None, Option(metavar="RANKER", help="Reorder the candidates with a ranking run.")
+    ] = None,
+    candidates: Annotated[
+        int, Option(metavar="N", min=1, max=10_000, help="How many the ranker gets for each user.")
+    ] = 100,
+    approximate: Annotated[
+        bool, Option("--approximate", help="Search an index, and print its recall.")
+    ] = False,
+    overwrite: Overwrite = False,
+    assignments: ReadingOptions = None,
+    escape_formulas: EscapeFormulas = False,
+    trust_code: TrustCode = False,
+) -> None:
+    """Write each user's best items."""
+    check_out(place := located(out), events or (), overwrite)
+    with output.working("Recommending"):
+        load("torch")
+        from recloom.artifact.mirror import sent_to
+        from recloom.job.retrieval import recommending
+        from recloom.job.retrieval.saved import SavedRetriever
+        from recloom.job.scoring.files import write_rows
+        from recloom.job.scoring.scorer import Scorer
+
+        saved = SavedRetriever(run, assignments or ())
+        data, ranker = saved.config.data, rank_with and Scorer(rank_with, trust_code=trust_code)
+        allowed = saved.allowed(*(recommending.listed_items(x, data.item) for x in (allow, deny)))
+        users, k = saved.users(events or ()), max(top, candidates) if ranker else top
+        search = partial(saved.catalogue.top, include_seen=include_seen, allowed=allowed)
+        if approximate:
+            index = recommending.Approximate(saved.catalogue, include_seen, allowed)
+            output.note(f"The index finds {index.recall(users, k):.1%} of the exact top {k}.")
+            search = partial(index.top)
+        found = saved.recommendations(users, k, search)
+        if ranker:
+            found = recommending.ranked_with(ranker, saved, found, top)
+        with sent_to(place) as path:
+            batches = (saved.as_rows([data.user, data.item], *part) for part in found)
+            rows = write_rows(batches, path, escape_formulas)
+    if saved.skipped.rows:
+        output.note(saved.skipped.summary())
+    output.note(f"Wrote {rows:,} rows for {len(users.ids):,} users to {place}.")

@@ -1,0 +1,31 @@
+"""`recloom similar`."""
+
+from recloom._io.remote import located
+from recloom.cli import output
+from recloom.cli.arguments import EscapeFormulas, Model, OutFile, Overwrite, Top
+from recloom.cli.predict import check_out
+from recloom.cli.process import load
+
+
+def similar(
+    run: Model,
+    out: OutFile,
+    top: Top = 10,
+    overwrite: Overwrite = False,
+    escape_formulas: EscapeFormulas = False,
+) -> None:
+    """Write the items that are most like each item."""
+    check_out(place := located(out), (), overwrite)
+    with output.working("Searching"):
+        load("torch")
+        from recloom.artifact.mirror import sent_to
+        from recloom.job.retrieval.saved import SavedRetriever
+        from recloom.job.scoring.files import write_rows
+
+        saved = SavedRetriever(run)
+        batches = (
+            saved.as_rows([saved.config.data.item, "similar"], *x) for x in saved.similar(top)
+        )
+        with sent_to(place) as path:
+            rows = write_rows(batches, path, escape_formulas)
+    output.note(f"Wrote {rows:,} rows to {place}.")

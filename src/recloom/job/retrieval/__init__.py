@@ -1,0 +1,1 @@
+"""Retrieval: from a log of events to each user's best items."""

@@ -1,0 +1,164 @@
+"""Reading a log of events, and the attributes of its items and users. It needs no PyTorch."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from recloom.artifact.retrieval import StoredRetriever
+from recloom.data.cells.ids import read_ids
+from recloom.data.cells.numbers import read_weights
+from recloom.data.cells.text import as_numpy
+from recloom.data.chunk import Chunk, Skipped
+from recloom.data.files import File
+from recloom.data.source import Source, sources_of
+from recloom.data.threads import ahead
+from recloom.features.encoder import Encoder
+from recloom.features.events import Events, Part, read_clock
+from recloom.features.hashing import wide_hash
+from recloom.features.labels import TargetReader
+from recloom.features.learning import Learner
+from recloom.features.roles.amount import Amount
+from recloom.features.roles.catalog import Column, make_roles
+from recloom.features.rows import Rows, Targets
+from recloom.features.sampling import mixed
+from recloom.features.side_tables import SideTable
+from recloom.job.config.sections import DataSettings
+from recloom.serving.search import Array, Lists
+
+
+def event_sources(
+    files: Iterable[File], data: DataSettings, others: Sequence[str] = ()
+) -> list[Source]:
+    names = [name for name in (data.user, data.item, data.time, data.weight) if name]
+    sources = sources_of(files, data, [*names, *others])
+    for source in sources:
+        source.require(names, "for the events")
+    return sources
+
+
+def clock_role(data: DataSettings, column: Column) -> Amount[Any]:
+    role = column.kind(data.time, column, data, {})
+    assert isinstance(role, Amount)
+    return role
+
+
+def read_events(
+    sources: Sequence[Source],
+    data: DataSettings,
+    clock: Column | None,
+    skipped: Skipped,
+    shuffled: bool = False,
+) -> Events:
+    """Without a clock, the events keep the files' order, or are `shuffled` by a hash of each."""
+    names = [name for name in (data.user, data.item, data.time, data.weight) if name]
+
+    def read(chunk: Chunk) -> Part:
+        users, items = (read_ids(chunk, name, data.id_spelling) for name in (data.user, data.item))
+        for name, ids in ((data.user, users), (data.item, items)):
+            if (empty := as_numpy(pc.binary_length(ids)) == 0).any():
+                raise chunk.bad(name, empty, "is empty, and an event needs it. Fill the cell")
+        if clock is not None:
+            times = read_clock(clock_role(data, clock), chunk)
+        else:
+            codes = mixed(wide_hash(users) + wide_hash(items) * np.uint64(3)) >> np.uint64(12)
+            times = codes.astype(np.float64) * shuffled
+        weights = read_weights(chunk, data.weight, data.weight_decimal) if data.weight else 1
+        # This keeps 1, and tames a count of plays. An event of weight 0 still counts as seen.
+        return users, items, times, np.log2(np.ones(len(chunk)) + weights).clip(1e-6)
+
+    chunks = ahead(chunk for source in sources for chunk in source.chunks(names, skipped))
+    return Events.of(read(x) for chunk in chunks if len(x := skipped.readable(chunk, read)))
+
+
+def lists_of(events: Events) -> Lists:
+    """Users and items are then numbered from 0."""
+    return Lists(events.offsets[1:], events.items - 1, events.weights)
+
+
+def stored_events(stored: StoredRetriever) -> Events:
+    own = stored.arrays
+    users = np.repeat(np.arange(1, len(own["offsets"]), dtype=np.int32), np.diff(own["offsets"]))
+    return Events(
+        stored.users, stored.items, users, own["events"] + 1, own["times"], own["weights"]
+    )
+
+
+class Described(NamedTuple):
+    """Items or users, each with weighted rows of the model's one table, and with numbers."""
+
+    bags: Lists
+    numbers: Array
+
+
+@dataclass
+class Attributes:
+    """One side table, encoded."""
+
+    table: SideTable
+    encoder: Encoder
+
+    @classmethod
+    def learnt(
+        cls,
+        table: SideTable,
+        columns: dict[str, Column],
+        data: DataSettings,
+        earlier: Encoder | None,
+    ) -> "Attributes":
+        own = {name: columns[name] for name in table.columns if name in columns}
+        learner, count = Learner(own, TargetReader([]), data, earlier), len(table.keys)
+        table.check(make_roles(own, data, {}))
+        chunk = table.chunk.only(np.arange(count + 1) < count)
+        learner.add(chunk, Targets.none(count), np.ones(count, np.bool_))
+        return cls(table, learner.finish())
+
+    @property
+    def blocks(self) -> list[int]:
+        return list(self.encoder.shape.table_rows.values())
+
+    def rows_for(self, ids: pa.Array) -> Rows:
+        keys = Chunk(pa.record_batch({self.table.join.key: ids}), str)
+        return self.encoder.encode(self.table.chunk).take(self.table.rows_of(keys))
+
+    def bags_for(self, rows: Rows, first: int) -> Iterator[Lists]:
+        """The table's blocks begin at the row `first`. A list counts about as one id does."""
+        shape = self.encoder.shape
+        starts = dict(zip(shape.table_rows, first + np.cumsum([0, *self.blocks]), strict=False))
+        singles = [(ids, np.arange(len(rows) + 1)) for ids in rows.ids.T]
+        for place, (table, (ids, offsets)) in enumerate(
+            zip(shape.features.values(), singles + rows.lists, strict=True)
+        ):
+            lengths = np.diff(offsets)
+            weights = np.repeat(lengths.clip(1) ** -0.5, lengths) * rows.scales.get(
+                place - len(singles), 1
+            )
+            yield Lists(offsets, ids + starts[table], weights / len(shape.features) ** 0.5)
+
+
+def described(
+    ids: pa.Array, sides: Sequence[tuple[Attributes, int]], own: Lists | None
+) -> Described:
+    """Join the `own` bags with those of each side table, whose blocks begin at the given row."""
+    parts, numbers = [own] if own is not None else [], [np.empty((len(ids), 0), np.float32)]
+    for side, first in sides:
+        parts += side.bags_for(rows := side.rows_for(ids), first)
+        numbers.append(rows.dense)
+    none = np.empty(0, np.int64)
+    owners = np.concatenate(
+        [none, *(np.repeat(np.arange(len(ids)), np.diff(x.offsets)) for x in parts)]
+    )
+    order, offsets = (
+        owners.argsort(kind="stable"),
+        np.bincount(owners + 1, minlength=len(ids) + 1).cumsum(),
+    )
+    rows_used, weights = (np.concatenate([none, *(x[n] for x in parts)])[order] for n in (1, 2))
+    return Described(Lists(offsets, rows_used, weights.astype(np.float32)), np.hstack(numbers))
+
+
+def encoder_folder(run: Path, number: int) -> Path:
+    return run / f"join-{number}"

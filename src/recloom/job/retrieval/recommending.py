@@ -1,0 +1,89 @@
+"""The options of `recloom recommend`: lists of items, an approximate index, and a ranker."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from recloom.data.cells.ids import read_ids
+from recloom.data.chunk import Skipped
+from recloom.data.settings import ReadSettings
+from recloom.data.source import open_sources
+from recloom.errors import required
+from recloom.job.retrieval.saved import SavedRetriever, Users
+from recloom.job.scoring.scorer import Scorer
+from recloom.serving.retriever import reordered
+from recloom.serving.search import Array, Catalogue, Lists
+
+_MEASURED_USERS, _SPARE = 500, 100
+
+
+def listed_items(file: str | None, column: str) -> pa.Array | None:
+    """The file has the items' column, or nothing but an id on each line."""
+    if file is None:
+        return None
+    parts = []
+    for source in open_sources([file], ReadSettings(), [column]):
+        if len(source.columns) == 1 and column not in source.columns and source.has_lines:
+            [source] = open_sources([source.path], ReadSettings(header=False, names=[column]), ())  # type: ignore[list-item]
+        source.require([column], "to list items by")
+        parts += [read_ids(chunk, column) for chunk in source.chunks([column], Skipped(False))]
+    return pa.concat_arrays(parts)
+
+
+class Approximate:
+    """An HNSW graph offers the nearest vectors. Those and the neighbours then get exact scores."""
+
+    def __init__(self, catalogue: Catalogue, include_seen: bool, allowed: Array | None) -> None:
+        usearch = required("usearch.index", "index", "--approximate")
+        self._catalogue, self._include_seen, self._allowed = catalogue, include_seen, allowed
+        items = np.arange(len(catalogue)) if allowed is None else np.flatnonzero(allowed)
+        self._popular, self._index = items[(-catalogue.popularity[items]).argsort()[:1000]], None
+        if catalogue.mix[0] and len(items):
+            self._index = usearch.Index(ndim=catalogue.vectors.shape[1], metric="ip", dtype="f32")
+            self._index.add(items, catalogue.vectors[items])
+
+    def top(self, queries: Array, histories: Lists, k: int) -> tuple[Array, Array]:
+        best = np.full((histories.size, k), -1)
+        scores, near = (
+            np.full(best.shape, -np.inf, np.float32),
+            np.empty((histories.size, 0), np.int64),
+        )
+        if self._index is not None:
+            count = min(2 * k + _SPARE, len(self._index))
+            self._index.expansion_search = count
+            found = self._index.search(np.ascontiguousarray(queries), count)
+            near = found.keys.astype(np.int64).reshape(histories.size, -1) % len(self._catalogue)
+        for user in range(histories.size):
+            own, offered = (
+                histories.take(np.array([user])),
+                np.append(near[user], self._popular[: k + _SPARE]),
+            )
+            items, values = self._catalogue.scores_among(queries[user], own, offered)
+            kept = np.ones(len(items), np.bool_) if self._allowed is None else self._allowed[items]
+            kept &= self._include_seen | ~np.isin(items, own.items)
+            order = np.flatnonzero(kept)[(-values[kept]).argsort(kind="stable")[:k]]
+            best[user, : len(order)], scores[user, : len(order)] = items[order], values[order]
+        return best, scores
+
+    def recall(self, users: Users, k: int) -> float:
+        """Give the share of the exact top places that it finds, for some of the users."""
+        some = np.arange(0, len(users.ids), len(users.ids) // _MEASURED_USERS + 1)
+        given = users.queries[some], users.histories.take(some), k
+        exact = self._catalogue.top(*given, self._include_seen, self._allowed)[0]
+        found = (exact[:, :, None] == self.top(*given)[0][:, None]).any(2)
+        return float(found[exact >= 0].mean()) if (exact >= 0).any() else 1.0
+
+
+def ranked_with(
+    ranker: Scorer, saved: SavedRetriever, found: Iterator[Any], k: int
+) -> Iterator[tuple[pa.Array, Array, Array]]:
+    data = saved.config.data
+    for users, best, _ in found:
+        owners, places = np.nonzero(best >= 0)
+        rows = {
+            data.user: users.take(owners),
+            data.item: saved.stored.ids["items"].take(best[owners, places]),
+        }
+        yield users, *reordered(ranker, rows, {}, data.time, best, k)

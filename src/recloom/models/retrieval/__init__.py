@@ -1,0 +1,1 @@
+"""Retrieval models. `catalog.py` lists them."""

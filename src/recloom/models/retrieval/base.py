@@ -1,0 +1,100 @@
+"""What the learnt retrieval models share: the items' vectors, and the loss."""
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from recloom.embedding import BatchedEmbedding, Table
+from recloom.models.retrieval.softmax import cross_entropy
+
+Tensor = torch.Tensor
+
+
+class Pairs(NamedTuple):
+    """Each of the `events` is to be predicted by the query that `owners` names."""
+
+    queries: Tensor
+    owners: Tensor
+    events: Tensor
+
+
+class Encoder(nn.Module):
+    """Turns histories into queries. Each has items, and a start from its user's attributes."""
+
+    def __init__(self, dim: int, layers: int, dropout: float) -> None:
+        super().__init__()
+
+    @abstractmethod
+    def pairs(self, items: Tensor, starts: Tensor, lengths: Tensor, weights: Tensor) -> Pairs:
+        """This is for training. `items` is `[events, dim]`, with one history after another."""
+
+    @abstractmethod
+    def forward(self, items: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+        """Give each history's query. `items` is `[histories, length, dim]`.
+
+        A history's items come last, and the places before them have a weight of 0.
+        """
+
+
+class Bags(NamedTuple):
+    """Items or users, each as some weighted rows of the one table, and some numbers."""
+
+    rows: Tensor
+    offsets: Tensor
+    weights: Tensor
+    numbers: Tensor
+
+
+class Batch(NamedTuple):
+    """`events` are places among the `candidates`."""
+
+    candidates: Bags
+    biases: Tensor
+    users: Bags
+    events: Tensor
+    lengths: Tensor
+    weights: Tensor
+
+
+class Retriever(nn.Module):
+    """An item has one vector, of length 1, both in a history and as a candidate.
+
+    Args:
+        numbers: How many an item has, and how many a user.
+    """
+
+    def __init__(
+        self, table: Table, encoder: Encoder, numbers: tuple[int, int], temperature: float
+    ) -> None:
+        super().__init__()
+        self.operator, self.encoder = BatchedEmbedding([table]), encoder
+        self.projections = nn.ParameterList(torch.zeros(count, table.dim) for count in numbers)
+        self._temperature = temperature
+
+    def _summed(self, bags: Bags, projection: Tensor) -> Tensor:
+        sums: Tensor = self.operator(bags.rows, bags.offsets, bags.weights)
+        return sums + bags.numbers @ projection
+
+    def item_vectors(self, items: Bags) -> Tensor:
+        return nn.functional.normalize(self._summed(items, self.projections[0]), eps=1e-6)
+
+    def user_starts(self, users: Bags) -> Tensor:
+        return self._summed(users, self.projections[1])
+
+    def forward(self, batch: Batch | None) -> Tensor:
+        """Give the mean loss of the events. Validation has no batch, as it ranks all items."""
+        if batch is None:
+            return self.projections[0].new_zeros(())  # type: ignore[no-any-return]
+        vectors, starts = self.item_vectors(batch.candidates), self.user_starts(batch.users)
+        items = nn.functional.embedding(batch.events, vectors)
+        queries, owners, events = self.encoder.pairs(items, starts, batch.lengths, batch.weights)
+        given = batch.biases, owners, batch.events[events], batch.weights[events]
+        return cross_entropy(scaled(queries, self._temperature), vectors, *given) / max(
+            len(events), 1
+        )
+
+
+def scaled(queries: Tensor, temperature: float) -> Tensor:
+    return nn.functional.normalize(queries, eps=1e-6) / temperature

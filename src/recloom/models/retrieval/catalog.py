@@ -1,0 +1,73 @@
+"""Every model that `--model` can name for a log of events. Nothing here loads PyTorch."""
+
+from typing import Any, NamedTuple
+
+from recloom.models.recipes import Recipe
+
+
+class RetrieverSpec(NamedTuple):
+    """`path` names an `Encoder`. A model without one scores by counts alone, in the given `mix`.
+
+    Attributes:
+        mix: How much the encoder, item-to-item and popularity count.
+    """
+
+    name: str
+    summary: str
+    path: str = ""
+    needs_time: bool = False
+    mix: tuple[float, float, float] = (1, 0, 0)
+
+
+class LogSize(NamedTuple):
+    events: int
+    items: int
+    longest: int  # Few users have more events than this.
+
+
+# The default takes the first that suits the log, and mixes it with those that only count.
+_SPECS = (
+    RetrieverSpec(
+        "sasrec",
+        "A causal transformer over the latest items (Kang and McAuley, 2018)",
+        "recloom.models.retrieval.sasrec:SASRec",
+        needs_time=True,
+    ),
+    RetrieverSpec(
+        "two-tower",
+        "The mean of a user's items and attributes, through an MLP",
+        "recloom.models.retrieval.two_tower:TwoTower",
+    ),
+    RetrieverSpec(
+        "item-to-item", "Counts of what follows, or goes with, each item", mix=(0, 1, 1e-3)
+    ),
+    RetrieverSpec("popular", "Counts of each item, with recent events first", mix=(0, 0, 1)),
+)
+RETRIEVERS = {spec.name: spec for spec in _SPECS}
+BASELINES = [spec for spec in _SPECS if not spec.path]
+
+_EVENTS_IN_ALL_EPOCHS = 8_000_000
+_DENSE = 50  # With so many events for each item, a model has less to fear from learning by heart.
+
+
+def recipe(size: LogSize) -> Recipe:
+    is_dense = size.events >= _DENSE * size.items
+    values: dict[str, Any] = {
+        "model.dim": 64,
+        "model.dropout": 0.15 if is_dense else 0.5,
+        "model.hidden": [],
+        "model.rounds": 0,
+        "model.init_scale": 0.05,
+        "retrieval.layers": 2 if is_dense else 1,
+        "retrieval.length": min(max(size.longest, 10), 50),
+        "retrieval.temperature": 0.05 if is_dense else 0.1,
+        "training.epochs": min(max(_EVENTS_IN_ALL_EPOCHS // size.events, 2), 100),
+        "training.patience": 3,
+        "training.batch_size": min(max(size.events // 200, 128), 1024),
+        "training.lr": 0.003,
+        "training.sparse_lr": 0.07,
+        "training.sparse_damping": 0.0,
+        "training.id_dropout": 0.2,
+        "schedule.shape": "constant",
+    }
+    return values

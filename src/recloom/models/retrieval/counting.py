@@ -1,0 +1,73 @@
+"""The baselines that only count: recent popularity, and each item's neighbours."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recloom._native.compiler import loop
+
+Array = NDArray[Any]
+
+NEIGHBOURS = 100
+# A later item counts less with each step, and an earlier one less again.
+_FADE, _BACKWARD = 0.7, 0.2
+_NEAR, _FAR = 10, 100  # Items are paired within so many events, with an order and without.
+_DAMPING = 0.3  # A neighbour's count is divided by its popularity to this power.
+
+
+def popularity(items: Array, weights: Array, ages: Array, count: int, half_life: float) -> Array:
+    """Give the log of each item's count. `ages` go from 0 for the newest event to 1."""
+    counts = np.bincount(items, weights * 0.5 ** (ages / half_life), count)
+    logs: Array = np.log(counts + 1e-3).astype(np.float32)
+    return logs
+
+
+@loop
+def _neighbours(
+    offsets: Array,
+    items: Array,
+    weights: Array,
+    by_item: Array,
+    bounds: Array,
+    owners: Array,
+    damping: Array,
+    is_ordered: bool,
+    found: Array,
+    strengths: Array,
+) -> None:
+    sums, touched = np.zeros(len(found), np.float32), np.empty(len(found), np.int32)
+    reach = _NEAR if is_ordered else _FAR
+    fades = _FADE ** np.arange(-1.0, reach)
+    for item in range(len(found)):
+        count = 0
+        for event in by_item[bounds[item] : bounds[item + 1]]:
+            first, end = offsets[owners[event]], offsets[owners[event] + 1]
+            for other in range(max(first, event - reach), min(end, event + reach + 1)):
+                if is_ordered:
+                    share = fades[abs(other - event)] * (1 if other > event else _BACKWARD)
+                else:  # A user who has everything says little about any two items.
+                    share = 1 / np.sqrt(min(end - first, 2 * reach))
+                if other != event and weights[other] * weights[event] > 0:
+                    if sums[items[other]] == 0:
+                        touched[count] = items[other]
+                        count += 1
+                    sums[items[other]] += max(share * weights[other] * weights[event], 1e-20)
+        values = sums[touched[:count]] * damping[touched[:count]]
+        order = np.argsort(-values, kind="mergesort")[: found.shape[1]]
+        found[item, : len(order)] = touched[order]
+        strengths[item, : len(order)] = values[order] / (values[order].sum() + 1e-30)
+        sums[touched[:count]] = 0
+
+
+def neighbours(
+    offsets: Array, items: Array, weights: Array, count: int, is_ordered: bool
+) -> tuple[Array, Array]:
+    """Give each item's neighbours, and their strengths, which add up to 1 or are all 0."""
+    counts, width = np.bincount(items, minlength=count), min(NEIGHBOURS, count)
+    found, strengths = np.zeros((count, width), np.int32), np.zeros((count, width), np.float32)
+    owners = np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
+    index = items.argsort(kind="stable"), np.append(0, counts.cumsum()), owners
+    damping = (counts + 1.0) ** -_DAMPING
+    _neighbours(offsets, items, weights, *index, damping, is_ordered, found, strengths)
+    return found, strengths

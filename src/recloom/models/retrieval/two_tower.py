@@ -1,0 +1,48 @@
+"""Two towers (Covington et al., 2016). The user's reads a bag of items, and no id of a user."""
+
+import torch
+from torch import Tensor, nn
+
+from recloom.models.layers import Dropout
+from recloom.models.retrieval.base import Encoder, Pairs
+
+_VIEWS = 3  # Each history is divided into so many parts, and each is predicted from the others.
+
+
+class TwoTower(Encoder):
+    def __init__(self, dim: int, layers: int, dropout: float) -> None:
+        super().__init__(dim, layers, dropout)
+        self.start, self.dropout = nn.Parameter(torch.zeros(dim)), Dropout(dropout)
+        self.layers = nn.Sequential(
+            nn.LayerNorm(dim), nn.Linear(dim, 2 * dim), nn.GELU(), nn.Linear(2 * dim, dim)
+        )
+
+    def _query(self, sums: Tensor, totals: Tensor, starts: Tensor) -> Tensor:
+        # The square root lets a long history outweigh the user's attributes.
+        mixed = sums / totals.clamp(min=1e-6).sqrt()[:, None] + self.start + starts
+        result: Tensor = mixed + self.layers(self.dropout(mixed))
+        return result
+
+    def pairs(self, items: Tensor, starts: Tensor, lengths: Tensor, weights: Tensor) -> Pairs:
+        histories = torch.repeat_interleave(lengths, output_size=len(items))
+        parts, count = (
+            _VIEWS * histories + torch.randint_like(histories, _VIEWS),
+            _VIEWS * len(starts),
+        )
+
+        def of_others(values: Tensor) -> Tensor:
+            own = values.new_zeros(count, values.shape[1]).index_add(0, parts, values)
+            own = own.view(len(starts), _VIEWS, values.shape[1])
+            return (own.sum(1, keepdim=True) - own).flatten(0, 1)
+
+        sums, totals = (
+            of_others(self.dropout(items) * weights[:, None]),
+            of_others(weights[:, None]),
+        )
+        owners, events = parts.sort(stable=True)
+        return Pairs(
+            self._query(sums, totals[:, 0], starts.repeat_interleave(_VIEWS, 0)), owners, events
+        )
+
+    def forward(self, items: Tensor, starts: Tensor, weights: Tensor) -> Tensor:
+        return self._query((items * weights[..., None]).sum(1), weights.sum(1), starts)

@@ -1,0 +1,222 @@
+"""Each history's best items, by an exact search in blocks of bounded size.
+
+An item's score is a weighted sum of three parts: its vector's dot product with the history's
+query, how strongly the history's items count it as a neighbour, and its popularity.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recloom._native.lazy import loop
+from recloom.data.threads import each, thread_count
+from recloom.features.rows import take_lists
+
+Array = NDArray[Any]
+
+_BLOCK_CELLS, _STRIDE = 1 << 22, 64
+SHARPNESS = 300.0  # A neighbour's strength counts as log(1 + SHARPNESS * strength).
+
+
+class Lists(NamedTuple):
+    """Each user's items, oldest first, with their weights."""
+
+    offsets: Array
+    items: Array
+    weights: Array
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets) - 1
+
+    def take(self, users: Array) -> "Lists":
+        items, offsets = take_lists(self.items, self.offsets, users)
+        return Lists(offsets, items, take_lists(self.weights, self.offsets, users)[0])
+
+    def only(self, kept: Array) -> "Lists":
+        return Lists(
+            np.append(0, kept.cumsum())[self.offsets], self.items[kept], self.weights[kept]
+        )
+
+    def padded(self, length: int) -> tuple[Array, Array]:
+        """Give the latest items and their weights, as rows whose first places may weigh 0."""
+        width = int(min(max(np.diff(self.offsets).max(initial=0), 1), length))
+        places = self.offsets[1:, None] - np.arange(width, 0, -1)
+        present = places >= self.offsets[:-1, None]
+        if not len(self.items):
+            return np.zeros(places.shape, np.int64), np.zeros(places.shape, np.float32)
+        places *= present
+        return self.items[places].astype(np.int64), self.weights[places] * present
+
+
+def shares_of(weights: Array, fade: float) -> Array:
+    """Say how much each of a padded history's items counts for item-to-item."""
+    faded = weights * fade ** np.arange(weights.shape[1] - 1, -1, -1, dtype=np.float32)
+    shares: Array = (faded / (faded.sum(1, keepdims=True) + 1e-30)).astype(np.float32)
+    return shares
+
+
+@loop
+def _add_neighbours(
+    scores: Array, items: Array, shares: Array, neighbours: Array, strengths: Array, weight: float
+) -> None:
+    sums = np.zeros(scores.shape[1], np.float32)
+    touched = np.empty(items.shape[1] * neighbours.shape[1], np.int32)
+    for user in range(len(scores)):
+        count = 0
+        for place in range(items.shape[1]):
+            item, share = items[user, place], shares[user, place]
+            for rank in range(neighbours.shape[1] if share > 0 else 0):
+                other, amount = np.uint64(neighbours[item, rank]), share * strengths[item, rank]
+                touched[count] = other
+                count += sums[other] == 0 and amount > 0
+                sums[other] += amount
+        for other in touched[:count]:
+            scores[user, other] += weight * np.log(np.float32(1 + SHARPNESS * sums[other]))
+            sums[other] = 0
+
+
+@_add_neighbours.twin
+def _(scores: Array, items: Array, shares: Array, *others: Any) -> None:
+    neighbours, strengths, weight = others
+    for row, own, parts in zip(scores, items, shares, strict=True):
+        sums = np.bincount(
+            neighbours[own].ravel(), (strengths[own] * parts[:, None]).ravel(), len(row)
+        )
+        row += weight * np.log1p(SHARPNESS * sums)
+
+
+@loop
+def _select(scores: Array, biases: Array, best: Array, values: Array) -> None:
+    """Of equal scores, the lower item comes first. Few stretches have one that is high enough."""
+    last = best.shape[1] - 1
+    for user in range(len(scores)):
+        row, own, kept = scores[user], best[user], values[user]
+        for start in range(0, len(row), _STRIDE):
+            end, floor, hits = min(start + _STRIDE, len(row)), kept[last], np.int32(0)
+            for item in range(start, end):
+                hits += np.int32(row[np.uint64(item)] + biases[np.uint64(item)] > floor)
+            for item in range(start, end if hits else start):
+                value, place = row[item] + biases[item], last
+                if value > kept[last]:
+                    while place and kept[place - 1] < value:
+                        own[place], kept[place] = own[place - 1], kept[place - 1]
+                        place -= 1
+                    own[place], kept[place] = item, value
+
+
+@_select.twin
+def _(scores: Array, biases: Array, best: Array, values: Array) -> None:
+    for row, own, kept in zip(scores + biases, best, values, strict=True):
+        high = np.flatnonzero(row >= np.partition(row, -len(own))[-len(own)])
+        chosen = high[(-row[high]).argsort(kind="stable")[: len(own)]]
+        own[:], kept[:] = np.where(row[chosen] > -np.inf, chosen, -1), row[chosen]
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """Items are numbered from 0.
+
+    Attributes:
+        mix: The weights of the three parts.
+        fade: How much an item of a history counts for its neighbours, beside the next.
+        length: How many of a history's latest items count.
+    """
+
+    vectors: Array
+    neighbours: Array
+    strengths: Array
+    popularity: Array
+    mix: Array
+    fade: float
+    length: int
+
+    def __len__(self) -> int:
+        return len(self.popularity)
+
+    @property
+    def counted_length(self) -> int:
+        """Item-to-item reads so many of a history's items, as older ones have faded."""
+        return self.length if self.fade == 1 else min(self.length, 20)
+
+    def scores(self, queries: Array, histories: Lists, out: Array | None = None) -> Array:
+        """Give all but the popularity's part."""
+        out = np.empty((histories.size, len(self)), np.float32) if out is None else out
+        if self.mix[0]:
+            np.matmul(queries * np.float32(self.mix[0]), self.vectors.T, out=out)
+        else:
+            out[:] = 0
+        if self.mix[1]:
+            items, weights = histories.padded(self.counted_length)
+            shares, tables = shares_of(weights, self.fade), (self.neighbours, self.strengths)
+            _in_parts(
+                lambda x: _add_neighbours(out[x], items[x], shares[x], *tables, float(self.mix[1])),
+                out,
+            )
+        return out
+
+    def scores_among(self, query: Array, history: Lists, offered: Array) -> tuple[Array, Array]:
+        """Give one history's whole scores of the offered items and of its items' neighbours."""
+        if not (len(history.items) or query.any()):
+            return (items := np.unique(offered)), self.popularity[items]
+        own, weights = history.padded(self.counted_length)
+        amounts = self.strengths[own[0]] * shares_of(weights, self.fade).T * bool(self.mix[1])
+        items, places = np.unique(
+            np.append(self.neighbours[own[0]][amounts > 0], offered), return_inverse=True
+        )
+        sums = np.bincount(places[: (amounts > 0).sum()], amounts[amounts > 0], len(items))
+        parts = self.vectors[items] @ query, np.log1p(SHARPNESS * sums), self.popularity[items]
+        return items, self.mix @ np.array(parts)
+
+    def top(
+        self,
+        queries: Array,
+        histories: Lists,
+        k: int,
+        include_seen: bool = False,
+        allowed: Array | None = None,
+        losers: Lists | None = None,
+    ) -> tuple[Array, Array]:
+        """Give `[users, k]` items and scores. Where no item is left, there is -1.
+
+        A user of whom nothing is known, whose query is 0, gets the popular items.
+
+        Args:
+            allowed: A mask of the items.
+            losers: These items lose every tie.
+        """
+        count, k = histories.size, min(k, len(self))
+        best, values = np.full((count, k), -1, np.int64), np.full((count, k), -np.inf, np.float32)
+        biases = (self.mix[2] * self.popularity).astype(np.float32)
+        barred = biases if allowed is None else np.where(allowed, biases, np.float32(-np.inf))
+        height = min(max(_BLOCK_CELLS // len(self), 16), max(count, 1))
+        block = np.empty((height, len(self)), np.float32)
+        for start in range(0, count, height):
+            users = np.arange(start, min(start + height, count))
+            own, rows = histories.take(users), slice(start, start + height)
+            scores = self.scores(queries[rows], own, block[: len(users)])
+            scores[(np.diff(own.offsets) == 0) & ~queries[rows].any(1)] = self.popularity - biases
+            if losers is not None:
+                places = _cells(losers.take(users))
+                scores[places] -= 3e-7 * (1 + np.abs(scores[places]) + np.abs(biases[places[1]]))
+            if not include_seen:
+                scores[_cells(own)] = -np.inf
+            _in_parts(partial(_select_in, scores, barred, best[rows], values[rows]), scores)
+        return best, values
+
+
+def _select_in(scores: Array, biases: Array, best: Array, values: Array, rows: slice) -> None:
+    _select(scores[rows], biases, best[rows], values[rows])
+
+
+def _cells(lists: Lists) -> tuple[Array, Array]:
+    return np.repeat(np.arange(lists.size), np.diff(lists.offsets)), lists.items
+
+
+def _in_parts(work: Callable[[slice], None], scores: Array) -> None:
+    height = -(-len(scores) // thread_count())
+    each(work, [slice(x, x + height) for x in range(0, len(scores), height)], scores.size // 64)
