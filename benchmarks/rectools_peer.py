@@ -35,7 +35,9 @@ def main(name, path, minutes):
 
     def ndcg(held):
         last = events[from_end == held]
-        top = model.recommend(last.user_id, histories[held], 10, True, on_unsupported_targets="ignore")
+        top = model.recommend(
+            last.user_id, histories[held], 10, True, on_unsupported_targets="ignore"
+        )
         return (1 / np.log2(top.merge(last)["rank"] + 1)).sum() / len(last)
 
     spent, validations = 0, []

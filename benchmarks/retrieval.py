@@ -114,7 +114,9 @@ def search(options):
         calls = [(x.top, queries, lists, 10) for x in own]
         calls.append((peer.recommend, np.arange(users), matrix, 10))
         times = [[] for _ in calls]
-        for _, ((call, *given), spent) in itertools.product(range(3), zip(calls, times, strict=True)):
+        for _, ((call, *given), spent) in itertools.product(
+            range(3), zip(calls, times, strict=True)
+        ):
             began = perf_counter()
             call(*given)
             spent.append(perf_counter() - began)
@@ -128,7 +130,10 @@ def search(options):
 
 def rectools(options):
     for name in options.sets:
-        script, path = Path(__file__).with_name("rectools_peer.py"), events_of(options.folder, name)[0]
+        script, path = (
+            Path(__file__).with_name("rectools_peer.py"),
+            events_of(options.folder, name)[0],
+        )
         subprocess.run([options.python, script, name, path, str(options.minutes)], check=True)
 
 

@@ -37,7 +37,7 @@ def writing_bundle(out: Path) -> Iterator[Path]:
 
 def describe_bundle(folder: Path, run: StoredModel, config: str, bits: int | None) -> None:
     """Complete a bundle whose weights have been written, and vouch for all that it holds."""
-    for name in Encoder.FILES:
+    for name in (*Encoder.FILES, *{layout.TYPICAL} & run.manifest.files.keys()):
         copy(run.folder / name, folder / name)
     write_text(folder / layout.CONFIG, config)
     BundleManifest(

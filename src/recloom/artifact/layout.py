@@ -4,10 +4,12 @@ import hashlib
 
 RUN_MANIFEST, BUNDLE_MANIFEST = "run.json", "bundle.json"
 CONFIG, WEIGHTS = "config.toml", "model.safetensors"
+TYPICAL = "typical.npz"
 
 # These are only in a run.
 SAMPLE, CACHE, CHECKPOINTS = "sample.npz", "cache", "checkpoints"
 HISTORY, PREDICTIONS, TENSORBOARD = "history.jsonl", "predictions.parquet", "tensorboard"
+EXPLANATION, COMPARISON = "explanation.json", "comparison.html"
 REFIT = "refit"  # It holds the checkpoints of a refit until that has finished.
 BEST, REPORT, TRACES, WORKLOAD = "best.json", "report.html", "traces", "workload.json"
 

@@ -190,11 +190,14 @@ def assemble(version: Path, out: Path, known: Path | None = None) -> None:
     vouch_again(out)
 
 
+def version_at(folder: Path) -> Path:
+    """A folder of versions stands for its newest."""
+    return folder if _is_version(folder) else [folder, *versions_in(folder)][-1]
+
+
 def bundle_at(folder: Path) -> Path:
-    """A folder of versions stands for its newest, and a delta for the bundle that it leads to."""
-    if not _is_version(folder) and (versions := versions_in(folder)):
-        folder = versions[-1]
-    if not (folder / layout.DELTA_MANIFEST).is_file():
+    """As `version_at`, and a delta stands for the bundle that it leads to."""
+    if not ((folder := version_at(folder)) / layout.DELTA_MANIFEST).is_file():
         return folder
     _assembled.append(scratch := tempfile.TemporaryDirectory(prefix="recloom-"))
     assemble(folder.resolve(), Path(scratch.name))

@@ -9,14 +9,15 @@ import numpy as np
 
 from recloom._io.files import LOCK, atomic, claim, remove_partials, require_utf8, write_text
 from recloom.artifact import layout
-from recloom.artifact.manifest import RunManifest, reading
+from recloom.artifact.manifest import Manifest, RunManifest, reading
 from recloom.errors import UserError
 from recloom.features.added import is_added_file
+from recloom.features.columns import typical_rows
 from recloom.features.encoder import Encoder
 from recloom.features.gathering import Whole
 from recloom.features.rows import Rows
 
-_VOUCHED_FOR = (layout.SAMPLE, *Encoder.FILES, Encoder.RARE_IDS)
+_VOUCHED_FOR = (layout.SAMPLE, layout.TYPICAL, *Encoder.FILES, Encoder.RARE_IDS)
 _BEFORE_TRAINING = (layout.RUN_MANIFEST, layout.CONFIG, *_VOUCHED_FOR)
 _OUTPUTS = (layout.CHECKPOINTS, layout.HISTORY, layout.PREDICTIONS, layout.TENSORBOARD)
 _WORTH_KEEPING = (layout.WEIGHTS, layout.VALIDATED, layout.TRACES, layout.WORKLOAD)
@@ -107,6 +108,7 @@ def describe_run(
     manifest: RunManifest,
     config: str,
     encoder: Encoder,
+    train: Whole,
     valid: Whole,
     added: Sequence[str],
 ) -> None:
@@ -115,6 +117,9 @@ def describe_run(
     encoder.save(folder)
     encoder.save_rare_ids(folder)
     _write_sample(folder, valid)
+    with atomic(folder / layout.TYPICAL) as scratch, scratch.open("wb") as file:
+        typical = typical_rows(encoder, train, train.row_bytes)
+        np.savez_compressed(file, allow_pickle=False, **typical.arrays())
     manifest.write(folder, [*_VOUCHED_FOR, *added])
 
 
@@ -127,8 +132,12 @@ def _write_sample(folder: Path, valid: Whole) -> None:
 
 
 def read_sample(folder: Path) -> Rows:
-    RunManifest.read(folder).verify(folder, [layout.SAMPLE])
-    with reading(folder), (folder / layout.SAMPLE).open("rb") as file:
+    return read_rows(folder, RunManifest.read(folder), layout.SAMPLE)
+
+
+def read_rows(folder: Path, manifest: Manifest, name: str) -> Rows:
+    manifest.verify(folder, [name])
+    with reading(folder), (folder / name).open("rb") as file:
         return Rows.from_arrays(dict(np.load(file, allow_pickle=False)))
 
 

@@ -1,6 +1,8 @@
 """Opening the trained model in a run folder or a bundle."""
 
 import contextlib
+import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from recloom._io.remote import Location, Url
 from recloom._io.safetensors_file import map_arrays, read_header
 from recloom.artifact import layout
 from recloom.artifact.manifest import BundleManifest, RunManifest, is_bundle, reading
-from recloom.artifact.run_folder import is_run
+from recloom.artifact.run_folder import is_run, read_rows
 from recloom.data.files import File
 from recloom.errors import UserError
 from recloom.features.added import HISTORIES, Added, Encoders, is_added_file, table_file
@@ -19,6 +21,7 @@ from recloom.features.histories import Histories
 from recloom.features.preprocessor import Preprocessor
 from recloom.features.roles.base import Tables
 from recloom.features.roles.catalog import Column
+from recloom.features.rows import Rows
 from recloom.features.settings import EncodingSettings, Join
 from recloom.features.side_tables import SideTable, open_table, parse_join
 from recloom.features.text_vectors import encoded_columns, vector_column
@@ -65,6 +68,22 @@ class StoredModel:
                 }
                 encoder = encoder.with_tables(held)
         return encoder
+
+    def typical_rows(self, encoder: Encoder) -> Rows | None:
+        """These show how each column was spread in training. Format 1 has at best validation's."""
+        names = (x for x in (layout.TYPICAL, layout.SAMPLE) if (self.folder / x).is_file())
+        name = next(names, None)
+        return (
+            None
+            if name is None
+            else encoder.with_rows_held(read_rows(self.folder, self.manifest, name))
+        )
+
+    def validation_metrics(self) -> dict[str, float]:
+        with reading(self.folder), contextlib.suppress(FileNotFoundError):
+            metrics = json.loads((self.folder / layout.BEST).read_bytes())["metrics"]
+            return {key: math.nan if x is None else x for key, x in metrics.items()}
+        return {}
 
     def weights_checksum(self) -> str:
         with reading(self.folder):

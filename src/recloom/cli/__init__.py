@@ -26,6 +26,10 @@ def main() -> None:
             app(prog_name="recloom")
     except UserError as error:
         _fail(str(error))
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "numba", "llvmlite"):
+            raise
+        _fail("This install only serves. For the other commands, install the whole of Recloom.")
     except MemoryError as error:
         _fail(f"{_OUT_OF_MEMORY} {error}".strip())
     except RuntimeError as error:

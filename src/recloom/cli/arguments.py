@@ -36,6 +36,9 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 TrustCode = Annotated[
     bool, Option("--trust-code", help="Allow a model's module that lies inside the run or bundle.")
 ]
+Page = Annotated[
+    Path | None, Option("--report", metavar="FILE", help="Write the page to this .html file.")
+]
 OutFile = Annotated[str, Option(metavar="FILE", help="The .csv or .parquet file to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace FILE if it exists.")]
 EscapeFormulas = Annotated[

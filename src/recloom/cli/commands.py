@@ -6,8 +6,10 @@ import typer
 from typer import Option
 
 from recloom import __version__
+from recloom.cli.compare import compare
 from recloom.cli.demo import demo
 from recloom.cli.evaluate import evaluate
+from recloom.cli.explain import explain
 from recloom.cli.export import export
 from recloom.cli.init import init
 from recloom.cli.plan import plan
@@ -15,9 +17,11 @@ from recloom.cli.predict import predict
 from recloom.cli.recommend import recommend
 from recloom.cli.replay import replay
 from recloom.cli.report import report
+from recloom.cli.serve import serve
 from recloom.cli.similar import similar
 from recloom.cli.trace import trace
 from recloom.cli.train import train
+from recloom.cli.tune import tune
 
 app = typer.Typer(
     add_completion=False,
@@ -26,8 +30,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_FOR_MODELS = demo, init, train, evaluate, predict, recommend, similar, export
-for command in (*_FOR_MODELS, report, trace, replay, plan):
+_FOR_MODELS = demo, init, train, tune, evaluate, explain, compare, predict, recommend, similar
+for command in (*_FOR_MODELS, export, serve, report, trace, replay, plan):
     app.command()(command)
 
 

@@ -60,6 +60,8 @@ def _show(result: "Exported") -> None:
     output.console(stderr=False).print(table)
     if result.users is not None:
         _tell_of_users(result.users)
+    if result.unservable:
+        output.note(f"Warning: `recloom serve` cannot use this bundle: {result.unservable}.")
     if result.onnx_difference is not None:
         print(f"onnxruntime differs from the bundle by at most {result.onnx_difference:.2g}.")
 

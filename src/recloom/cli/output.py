@@ -1,15 +1,20 @@
 """What the commands print: results to standard output, all else to standard error."""
 
+import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
 
+from recloom.errors import UserError
+
 if TYPE_CHECKING:
-    from recloom.job.scoring.files import FileScorer
+    from recloom.job.analysis.opening import Model
+    from recloom.job.report.findings import Finding
     from recloom.tasks.base import Task
 
 
@@ -48,12 +53,16 @@ def working(text: str, *, shown: bool = True) -> Iterator[Callable[[], None]]:
         yield lambda: None
 
 
-def show_scored(scorer: "FileScorer", rates: bool) -> None:
+def show_scored(scorer: "Model", rates: bool) -> None:
+    from recloom.job.scoring.files import FileScorer
+
+    if scorer.skipped.rows:
+        note(scorer.skipped.summary())
+    if not isinstance(scorer, FileScorer):
+        return
     preprocessor = scorer.saved.preprocessor
     for key, share in preprocessor.unmatched():
         note(f"{share:.1%} of the rows have no match for {key!r} in the side table.")
-    if scorer.skipped.rows:
-        note(scorer.skipped.summary())
     if rates and (unseen := preprocessor.unseen()):
         shares = (f"{printable(name)} {share:.1%}" for name, share in unseen.items())
         note(f"Unseen ids: {', '.join(shares)}.")
@@ -102,3 +111,32 @@ def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "undefined"
     return f"{value:.4f}" if value < 1e4 else f"{value:,.0f}"
+
+
+def show_json(results: Any) -> None:
+    from recloom.job.analysis.opening import for_json
+
+    print(json.dumps(for_json(results)))
+
+
+def show_finding(finding: "Finding") -> None:
+    terminal = console(stderr=False)
+    terminal.print(f"\n{printable(finding.title)}. {finding.text}", soft_wrap=True)
+    if finding.rows:
+        table = figures(*map(printable, finding.titles))
+        for row in finding.rows:
+            table.add_row(*map(printable, row))
+        terminal.print(table)
+
+
+def check_page(path: Path | None) -> None:
+    if path is not None and (path.suffix != ".html" or not path.absolute().parent.is_dir()):
+        raise UserError(f"--report must end in .html, in a folder that exists; got {path}.")
+
+
+def write_page(path: Path, title: str, parts: Iterable[str]) -> None:
+    from recloom._io.files import write_text
+    from recloom.job.report import html
+
+    write_text(path, html.page(title, parts))
+    note(f"Wrote {path}.")

@@ -35,6 +35,9 @@ def predict(
     escape_formulas: EscapeFormulas = False,
     trust_code: TrustCode = False,
     joins: NewerJoins = None,
+    explain: Annotated[
+        int, Option(metavar="K", min=0, help="Add each row's K largest contributions to its logit.")
+    ] = 0,
 ) -> None:
     """Score each row of files, which need no labels."""
     check_out(place := located(out), data, overwrite)
@@ -48,7 +51,7 @@ def predict(
             SavedModel(run, assignments or (), trust_code=trust_code, joins=joins or ())
         )
         with sent_to(place) as path:
-            rows = scorer.predict(data, path, keep or [], escape_formulas)
+            rows = scorer.predict(data, path, keep or [], escape_formulas, explain)
     output.show_scored(scorer, rates=True)
     output.note(f"Wrote {rows:,} rows to {place}.")
 

@@ -22,6 +22,7 @@ from recloom.cli.process import keep_freed_memory, load
 from recloom.errors import UserError
 from recloom.features.roles.catalog import ROLES
 from recloom.job.config.stages import Config
+from recloom.job.report.findings import no_better_than_a_column
 from recloom.job.training import launch
 from recloom.job.training.inputs import Inputs
 from recloom.job.training.job import TrainingJob
@@ -122,8 +123,10 @@ def run_training(
         print(f"Validation at epoch {outcome.best_epoch}, the best of {outcome.epochs}:")
     else:
         print("Nothing beat the starting weights, so they are kept. Their validation:")
-    constant = RunManifest.read(out).facts.get("constant", {})
-    output.show_metrics(outcome.config.tasks, outcome.metrics, constant)
+    facts = RunManifest.read(out).facts
+    output.show_metrics(outcome.config.tasks, outcome.metrics, facts.get("constant", {}))
+    for text in no_better_than_a_column(outcome.config.tasks, outcome.metrics, facts):
+        output.note(text)
     if outcome.refitted:
         print("These are from held-out rows, before the refit. The saved model learnt those too.")
     print(with_urls(f"The model is in {out}, with a report in {out / layout.REPORT}."))

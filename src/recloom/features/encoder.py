@@ -83,7 +83,7 @@ class Encoder:
         scales: Sequence[Scale],
         settings: EncodingSettings,
     ) -> None:
-        self.roles, self.tables, self.scales, self._settings = roles, tables, scales, settings
+        self.roles, self.tables, self.scales, self.settings = roles, tables, scales, settings
         named = sorted(_named_embeddings(roles).items(), key=lambda entry: entry[1][1].is_list)
         self.features = {
             key: Feature(role.column, embedding.kind, role.table or key)
@@ -124,7 +124,7 @@ class Encoder:
     def with_tables(self, tables: Tables, settings: EncodingSettings | None = None) -> "Encoder":
         """Put these in place of some tables. This encoder is of no use afterwards."""
         self.tables |= tables
-        return Encoder(self.roles, self.tables, self.scales, settings or self._settings)
+        return Encoder(self.roles, self.tables, self.scales, settings or self.settings)
 
     @property
     def spelt_twice(self) -> list[str]:
@@ -138,7 +138,7 @@ class Encoder:
     def only(self, columns: Collection[str]) -> "Encoder":
         """Give an encoder of some of the columns. Its inputs are in the same order."""
         roles = {name: role for name, role in self.roles.items() if name in columns}
-        return Encoder(roles, self.tables, self.scales, self._settings)
+        return Encoder(roles, self.tables, self.scales, self.settings)
 
     def places_of(self, columns: Collection[str]) -> tuple[list[int], list[int], list[int]]:
         """Say which of the numbers, of the single ids and of the lists these columns become."""

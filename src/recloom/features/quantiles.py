@@ -60,6 +60,9 @@ def _place(
 
 @_place.twin
 def _(numbers: Floats, places: Any, table: Floats, ranks: Floats, bins: Any) -> None:
+    if len(numbers) == 1:  # NumPy's calls would cost more than the loop does uncompiled.
+        _place.source(numbers.tolist(), places, table, ranks, bins)
+        return
     entries, known = table[places].T, numbers == numbers
     within = np.minimum(np.maximum(numbers, table[0, 2]), table[-1, 2])
     ranks[:] = np.where(known, 2 * (entries[3] - (entries[2] / 2 - within / 2) * entries[4]) - 1, 0)

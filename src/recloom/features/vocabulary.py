@@ -129,6 +129,11 @@ class Vocabulary:
     def look_up(self, ids: pa.Array) -> Integers:
         return self._find(ids, insert=False)
 
+    def look_up_texts(self, ids: list[str]) -> Integers:
+        if self._plain is None:
+            return self.look_up(pa.array(ids, pa.large_string()))
+        return self._find_plainly(self._plain, [*map(str.encode, ids)], False)
+
     def add(self, ids: pa.Array) -> Integers:
         """Give each id's number, which is a new one if it had none."""
         return self._find(ids, insert=True)

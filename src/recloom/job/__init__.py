@@ -8,12 +8,23 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from recloom.job.analysis.comparing import compare
+    from recloom.job.analysis.explaining import explain
+    from recloom.job.analysis.slices import evaluate
+    from recloom.job.analysis.tuning import tune
     from recloom.job.scoring.scorer import Scorer
     from recloom.job.training.fitting import fit
 
-__all__ = ["Scorer", "fit"]
+__all__ = ["Scorer", "compare", "evaluate", "explain", "fit", "tune"]
 
-_HOMES = {"Scorer": "scoring.scorer", "fit": "training.fitting"}
+_HOMES = {
+    "Scorer": "scoring.scorer",
+    "fit": "training.fitting",
+    "compare": "analysis.comparing",
+    "evaluate": "analysis.slices",
+    "explain": "analysis.explaining",
+    "tune": "analysis.tuning",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -1,6 +1,5 @@
 """The metrics of a job."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -10,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 
 from recloom.errors import UserError, suggest
-from recloom.features.dataset import Prepared
 from recloom.features.labels import spans_of
 from recloom.job.config.sections import MetricsSettings
 from recloom.job.config.stages import KnownModel
@@ -19,10 +17,8 @@ from recloom.metrics import Metric, MetricSet, Task
 from recloom.metrics.definitions import Definition, RowMetric, Rows
 from recloom.metrics.formulas.catalog import find, only_ranks
 from recloom.tasks.base import Task as Kind
-from recloom.tasks.objective import Objective
 
 EXACT_ROWS = 4_000_000
-_ROWS_AT_ONCE = 1 << 18
 _LOWER_IS_BETTER = r"(^|_)((log)?loss|error|ne|[rn]?mse|mae)$"
 Mode = Literal["min", "max"]
 Named = str | Definition
@@ -221,16 +217,3 @@ def better_way(metric: str) -> Mode | None:
     if "calibration" in metric or metric.startswith("threshold"):
         return None
     return "min" if re.search(_LOWER_IS_BETTER, metric) else "max"
-
-
-def constant_metrics(config: KnownModel, data: Prepared) -> dict[str, float | None]:
-    """Validate the model that always gives the training rows' mean, in a form that suits JSON."""
-    metrics, objective = build_metrics(config), Objective(config.tasks, data.encoder.scales)
-    valid = data.valid
-    for window in valid.windows(_ROWS_AT_ONCE):
-        labels = torch.tensor(valid.labels[window])
-        scores = objective.scores(torch.zeros_like(labels))
-        extras: dict[str, Any] = {"weights": valid.weights[window], "groups": valid.groups[window]}
-        more: dict[str, Any] = {k: torch.tensor(x[:, 0]) for k, x in extras.items() if x.shape[1]}
-        metrics.update(objective.by_label(scores), objective.by_label(labels), **more)
-    return {key: x if math.isfinite(x) else None for key, x in metrics.compute(local=True).items()}

@@ -16,6 +16,7 @@ from recloom.models.field_pairs import linear_and_pairs
 from recloom.models.layers import Ensemble, common_dim, tower
 from recloom.models.trees.forest import Forest
 
+SINGLE_IDS = None  # Under this key, the inputs of an ONNX graph have `[batch, features]` ids.
 _MOST_PAIRED = 64  # The pairs' cost grows with the square of this.
 
 
@@ -104,9 +105,9 @@ class Blend(Ensemble):
         return outputs
 
 
-def _single_ids(sparse: SparseBatch | Mapping[str, Any], count: int) -> torch.Tensor:
+def _single_ids(sparse: SparseBatch | Mapping[Any, torch.Tensor], count: int) -> torch.Tensor:
     """Give `[batch, count]` for the first features, which have one id in each row."""
-    if isinstance(sparse, Mapping):  # An ONNX graph has its ids by feature.
-        return torch.stack(list(sparse.values())[:count], 1)
+    if isinstance(sparse, Mapping):
+        return sparse[SINGLE_IDS][:, :count]
     rows = (len(sparse.offsets) - 1) // len(sparse.keys)
     return sparse.indices[: count * rows].view(count, rows).T.long()

@@ -7,16 +7,23 @@ from recloom.models import recipes
 from recloom.models.spec import Columns, ModelSpec, Setting
 
 DEEP = (
-    Setting("hidden", [128, 64], "The widths of the main MLP.", auto=True),
+    Setting(
+        "hidden",
+        [128, 64],
+        "The widths of the main MLP.",
+        auto=True,
+        tried=([32], [64], [128, 64], [256, 128]),
+    ),
     Setting(
         "dropout",
         0.3,
         "The share of embedding values and MLP units dropped in training.",
         {"ge": 0, "lt": 1},
         auto=True,
+        tried=(0.0, 0.1, 0.2, 0.3, 0.5),
     ),
 )
-_EXPERTS = Setting("experts", 3, "How many shared experts.", {"ge": 1, "le": 1000})
+_EXPERTS = Setting("experts", 3, "How many shared experts.", {"ge": 1, "le": 1000}, tried=(2, 3, 6))
 
 
 def _histories(columns: Columns) -> dict[str, Any]:
@@ -71,8 +78,10 @@ _SPECS = (
         "Wang et al., 2021",
         (
             *DEEP,
-            Setting("cross_layers", 2, "How many cross layers.", {"ge": 0, "le": 1000}),
-            Setting("cross_rank", 64, "Their inner width."),
+            Setting(
+                "cross_layers", 2, "How many cross layers.", {"ge": 0, "le": 1000}, tried=(1, 2, 3)
+            ),
+            Setting("cross_rank", 64, "Their inner width.", tried=(16, 64, 128)),
         ),
     ),
     ModelSpec(
@@ -113,6 +122,7 @@ _SPECS = (
                 30,
                 "How many of a history's last ids it weighs singly.",
                 {"ge": 1, "le": 10_000},
+                tried=(10, 30, 60),
             ),
         ),
         arguments=_histories,
@@ -139,7 +149,13 @@ _SPECS = (
         "recloom.models.multitask:PLE",
         "Also experts of each task's own, in several levels",
         "Tang et al., 2020",
-        (*DEEP, _EXPERTS, Setting("levels", 2, "How many levels of experts.", {"ge": 1, "le": 32})),
+        (
+            *DEEP,
+            _EXPERTS,
+            Setting(
+                "levels", 2, "How many levels of experts.", {"ge": 1, "le": 32}, tried=(1, 2, 3)
+            ),
+        ),
     ),
 )
 MODELS = {spec.name: spec for spec in _SPECS}

@@ -11,6 +11,14 @@ _MOST_BOOSTED = 16  # Each output has trees of its own.
 _TINY = 1_000_000
 _SMALL = 12_000_000  # With more ids than this in an epoch, speed counts for more than width.
 
+TRIED: dict[str, tuple[Any, ...]] = {
+    "training.lr": (0.001, 0.002, 0.003, 0.007, 0.015),
+    "training.sparse_lr": (0.02, 0.04, 0.07, 0.1, 0.2),
+    "training.sparse_damping": (0.0, 0.25, 0.5, 1.0, 2.0),
+    "training.id_dropout": (0.0, 0.5, 2.0, 4.0, 10.0),
+    "training.weight_decay": (0.01, 0.1, 0.5),
+}
+
 
 class Size(NamedTuple):
     rows: int

@@ -20,6 +20,7 @@ class Setting(NamedTuple):
 
     Its type is that of its default. A list holds whole numbers, to which the bounds then apply.
     If it is `auto`, a recipe gives its value, and the default shows only the type.
+    `recloom tune` chooses among the values to be `tried`.
     """
 
     name: str
@@ -27,6 +28,7 @@ class Setting(NamedTuple):
     help: str
     bounds: Mapping[Literal["ge", "gt", "le", "lt"], float] = {"ge": 1}
     auto: bool = False
+    tried: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,13 @@ class ModelSpec:
     table_dim: Callable[[int, int], int] = lambda dim, tasks: dim
     arguments: Callable[[Columns], dict[str, Any]] = lambda columns: {}
     recipe: Callable[[recipes.Size], recipes.Recipe] = recipes.plain
+
+    @property
+    def space(self) -> dict[str, tuple[Any, ...]]:
+        """Give the values that `recloom tune` tries, by the keys that `--set` takes."""
+        own = {f"model.{x.name}": x.tried for x in self.settings if x.tried}
+        has_dim = self.table_dim(32, 1) != self.table_dim(64, 1)
+        return own | recipes.TRIED | ({"model.dim": (8, 16, 32, 64)} if has_dim else {})
 
     @property
     def class_name(self) -> str:

@@ -99,6 +99,16 @@ class Task(LabelReader[OptionsT]):
         """A task that `is_listwise` overrides this. `tensors` are those of `loss`."""
         return self.loss(*tensors)
 
+    def row_losses(self, *tensors: "Tensor", groups: "Tensor | None") -> "Tensor":
+        """Give `[rows]`, whose mean is the loss. A task that `is_listwise` overrides this."""
+        import torch
+
+        def of_row(*row: "Tensor") -> "Tensor":
+            return self.loss(*(x[None] for x in row), *tensors[3:])
+
+        losses: Tensor = torch.vmap(of_row)(*tensors[:3])
+        return losses
+
     def curvatures(self, *tensors: "Tensor", groups: "Tensor | None") -> "Tensor":
         """Give the second derivative of the loss by each output, for trees and for mixing.
 

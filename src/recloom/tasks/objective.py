@@ -49,7 +49,7 @@ class Objective:
         both = torch.tensor(scales, dtype=torch.float64, device=device)
         shifts = [task.correction * corrected for task in tasks for _ in range(task.outputs)]
         self._center, self._spread = both[:, 0] + both.new_tensor(shifts), both[:, 1]
-        self._parts = []
+        self._tasks, self._parts = tasks, []
         for number, task in enumerate(tasks):
             alike = [n for n, other in enumerate(tasks) if n == number or self._share(task, other)]
             if alike[0] == number:
@@ -73,8 +73,23 @@ class Objective:
 
     def scores(self, outputs: Tensor) -> Tensor:
         """They are float64, because in float32 every logit above 17 would become exactly 1."""
-        scaled = torch.addcmul(self._center, outputs.detach().double(), self._spread)
+        scaled = self.logits(outputs)
         return self._joined([part.task.link(*self._of(part, scaled)) for part in self._parts])
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """Give the scores before their link."""
+        return torch.addcmul(self._center, outputs.detach().double(), self._spread)
+
+    def outputs_for(self, logits: Tensor) -> Tensor:
+        return ((logits - self._center) / self._spread).float()
+
+    def row_losses(self, outputs: Tensor, labels: Tensor, groups: Tensor | None) -> Tensor:
+        """Give `[rows, labels]`, by each task's usual loss. A missing label has 0."""
+        given = outputs, *self.known(labels, None), self._center, self._spread
+        own = zip(self._tasks, self.spans, strict=True)
+        return torch.stack(
+            [x.row_losses(*(y[..., span] for y in given), groups=groups) for x, span in own], 1
+        )
 
     def _of(self, part: _Part, *tensors: Tensor) -> list[Tensor]:
         return [x if len(self._parts) == 1 else x.index_select(1, part.places) for x in tensors]

@@ -71,8 +71,11 @@ class Rank(Task[RegressionOptions]):
         return self.grouped_loss(outputs, labels, weights, center, spread, groups=None)
 
     def grouped_loss(self, *tensors: "Tensor", groups: "Tensor | None") -> "Tensor":
+        return self.row_losses(*tensors, groups=groups).mean()
+
+    def row_losses(self, *tensors: "Tensor", groups: "Tensor | None") -> "Tensor":
         gains, log_shares, _ = _softmax(*tensors, groups=groups)
-        return -(gains * log_shares).mean()
+        return -(gains * log_shares).mean(1)
 
     def curvatures(self, *tensors: "Tensor", groups: "Tensor | None") -> "Tensor":
         _, log_shares, totals = _softmax(*tensors, groups=groups)

@@ -173,6 +173,13 @@ class Role(Kind[OptionsT]):
     @abstractmethod
     def encode(self, chunk: Chunk) -> Encoded: ...
 
+    def encode_tidy(self, cells: Sequence[Any]) -> Encoded | None:
+        """Give what `encode` would for Python values that need no reading, or else None.
+
+        This spares serving the fixed cost of Arrow's kernels.
+        """
+        return None
+
     def encode_kept(self, kept: Kept) -> Encoded:
         """Give what `encode` would, once `learn` has been called."""
         raise NotImplementedError

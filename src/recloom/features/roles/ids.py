@@ -1,5 +1,8 @@
 """A column with one id in each row."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import pyarrow as pa
 
 from recloom.data.cells.ids import read_ids
@@ -7,7 +10,7 @@ from recloom.data.cells.numbers import NUMBER_PATTERN
 from recloom.data.chunk import Chunk
 from recloom.data.names import is_named_like_a_time, is_named_like_an_id
 from recloom.features.kinds import Guess
-from recloom.features.roles.base import Embedding
+from recloom.features.roles.base import Embedding, Encoded
 from recloom.features.roles.ignored import Ignored
 from recloom.features.roles.lists import List
 from recloom.features.roles.lookup import Lookup, TableOptions
@@ -62,6 +65,11 @@ class Id(Lookup[TableOptions]):
 
     def ids(self, chunk: Chunk) -> tuple[pa.Array, None]:
         return self.read(chunk), None
+
+    def encode_tidy(self, cells: Sequence[Any]) -> Encoded | None:
+        if not {str, int}.issuperset(map(type, cells)):
+            return None
+        return None if (rows := self.tidy_rows([*map(str, cells)])) is None else Encoded(ids=[rows])
 
     def embeddings(self) -> list[Embedding]:
         return [Embedding("id", self.tables[self.table].rows)]

@@ -1,6 +1,7 @@
 """The base of the roles whose ids are numbered by a vocabulary, or hashed."""
 
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, TypeVar
@@ -17,6 +18,9 @@ from recloom.features.hashing import Buckets, WideIds
 from recloom.features.roles.base import Encoded, Kept, Role
 from recloom.features.rows import Integers
 from recloom.features.settings import TableRows
+from recloom.features.vocabulary import Vocabulary
+
+_TIDY = re.compile(r"[0-9]{1,15}|(?!true$|false$)[a-z_]\w*", re.ASCII | re.IGNORECASE)
 
 
 class TableOptions(Section):
@@ -113,6 +117,14 @@ class Lookup(Role[TableOptionsT]):
     def encode(self, chunk: Chunk) -> Encoded:
         ids, *others = self.ids(chunk)
         return _encoded(self.tables[self.table].look_up(ids), *others)
+
+    def tidy_rows(self, ids: list[str]) -> Integers | None:
+        """Look ids up, if all are of the kind that reading leaves as they are."""
+        if not all(map(_TIDY.fullmatch, ids)):
+            return None
+        if isinstance(table := self.tables[self.table], Vocabulary):
+            return table.look_up_texts(ids)
+        return table.look_up(pa.array(ids, pa.large_string()))
 
     def encode_kept(self, kept: Kept) -> Encoded:
         (numbers, *others), rows = kept, self._owner._rows

@@ -151,7 +151,15 @@ class Number(Amount[NumberOptions]):
         return ids + super().embeddings()
 
     def encode(self, chunk: Chunk) -> Encoded:
-        encoded = self.encode_amounts(amounts := self.read(chunk))
+        return self._with_ids(self.read(chunk))
+
+    def encode_tidy(self, cells: Sequence[Any]) -> Encoded | None:
+        if all(type(cell) in (int, float) and abs(cell) < 1e15 for cell in cells):
+            return self._with_ids(np.array(cells, np.float64))
+        return None
+
+    def _with_ids(self, amounts: Floats) -> Encoded:
+        encoded = self.encode_amounts(amounts)
         if self.column not in self.tables:
             return encoded
         (whole, ids), rows = whole_numbers(amounts), np.zeros(len(amounts), np.int64)

@@ -1,5 +1,8 @@
 """A column of dates or times."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import pyarrow.compute as pc
 from pydantic import field_validator
@@ -99,6 +102,11 @@ class Time(Amount[TimeOptions]):
     def read(self, chunk: Chunk) -> Floats:
         return read_times(chunk, self.column, self.options.format)
 
+    def encode_tidy(self, cells: Sequence[Any]) -> Encoded | None:
+        if self.options.format == "auto" and all(type(x) is int and 1e9 < x < 1.9e9 for x in cells):
+            return self.encode_amounts(np.array(cells, np.float64))
+        return None
+
     @property
     def is_embedded(self) -> bool:
         return True
@@ -110,7 +118,7 @@ class Time(Amount[TimeOptions]):
     def encode_amounts(self, amounts: Floats) -> Encoded:
         encoded = super().encode_amounts(amounts)
         cycles = [
-            np.nan_to_num((amounts // seconds + first) % values + 1).astype(np.int64)
+            np.fmax((amounts // seconds + first) % values + 1, 0).astype(np.int64)
             for seconds, first, values in _CYCLES.values()
         ]
         return encoded._replace(ids=[*encoded.ids, *cycles])

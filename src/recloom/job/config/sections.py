@@ -242,7 +242,7 @@ class MetricsSettings(Section):
 
 class RetrievalSettings(Section):
     length: Annotated[int, Field(ge=1, le=2000)] | Auto = "auto"
-    """How many of a history's latest events a model reads; auto is up to 50."""
+    """How many of a history's latest events count; auto is up to 50, or 400 without order."""
     layers: Annotated[int, Field(ge=1, le=32)] | Auto = "auto"
     """sasrec: how many blocks."""
     negatives: Count = 512

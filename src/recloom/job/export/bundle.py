@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,10 +21,13 @@ from recloom.features.text_vectors import encoded_columns
 from recloom.job.config.stages import ScoringConfig
 from recloom.job.config.writing import config_text
 from recloom.job.export import onnx_graph, text_graph
+from recloom.job.export.dense_graph import DenseGraph
 from recloom.job.metrics import JobMetrics
 from recloom.job.scoring.saved import SavedModel
+from recloom.serving.graph import Graph
 
 _EXACT, _ONNX_TOLERANCE = 1e-6, 1e-5
+_SERVED_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Exported:
     run_bytes: int  # These two count the weights alone.
     bundle_bytes: int
     users: int | None  # The bundle holds the histories of so many.
+    unservable: str  # This says why the bundle has no dense graph, if so.
 
 
 def export(
@@ -55,6 +60,7 @@ def export(
         before, after = (saved.objective.scores(each).numpy() for each in outputs)
         difference, onnx_difference = float(np.abs((after - before) / spreads).max()), None
         _require("The bundle", difference, np.inf if bits else _EXACT)
+        unservable = _add_dense_graph(bundle, rows, after, spreads)
         if onnx:
             with naming(folder / layout.ONNX):
                 onnx_graph.write(bundle, folder / layout.ONNX)
@@ -67,7 +73,25 @@ def export(
     headlines = {name: (was[name], now[name]) for name in was}
     histories = saved.preprocessor.added.histories
     users = None if histories is None else len(histories.events.user_ids)
-    return Exported(len(rows), difference, onnx_difference, headlines, sizes[0], sizes[1], users)
+    differences = difference, onnx_difference
+    return Exported(len(rows), *differences, headlines, sizes[0], sizes[1], users, unservable)
+
+
+def _add_dense_graph(bundle: SavedModel, rows: Rows, scores: Any, spreads: Any) -> str:
+    """Keep the graph only if serving then gives these scores, or else say why not."""
+    folder, some = bundle.stored.folder, np.arange(min(len(rows), _SERVED_ROWS))
+    try:
+        with naming(folder / layout.DENSE_GRAPH):
+            DenseGraph(bundle).write(folder)
+        served = Graph(bundle.stored, bundle.encoder.shape, bundle.config.model.list_pooling)
+        gap = np.abs((served.run(served.inputs_of(rows.take(some))) - scores[some]) / spreads).max()
+        if not gap <= _ONNX_TOLERANCE:
+            raise ValueError(f"its scores would differ by up to {gap:.2g}")
+    except ValueError as error:
+        (folder / layout.DENSE_GRAPH).unlink(missing_ok=True)
+        return str(error)
+    vouch_again(folder)
+    return ""
 
 
 def _write(saved: SavedModel, folder: Path, bits: int | None) -> None:

@@ -19,8 +19,13 @@ from recloom.embedding.operator.quantized import QuantizedEmbedding
 from recloom.errors import UserError
 from recloom.features.rows import Rows
 from recloom.job.scoring.saved import SavedModel
+from recloom.models.blend import SINGLE_IDS
 
 PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+OWN_MODELS = (
+    "It may use `sparse` only by passing it to its embeddings, may not branch on values, and must "
+    "write x.shape[0] for len(x)"
+)
 _CHECKED_AT_ONCE = 256
 # By feature, this has [rows] ids, or [rows, width] ids padded with -1, and then any weights.
 _Padded = dict[Any, torch.Tensor]
@@ -118,6 +123,8 @@ class _Graph(nn.Module):
         for name in self._spelt_twice:
             ids, count = sparse[name], self._shape.table_rows[name] - 1
             sparse[name] = torch.where(ids > count, ids - count, ids)
+        if singles := list(sparse.values())[: self._shape.singles]:
+            sparse[SINGLE_IDS] = torch.stack(singles, 1)
         return self._objective.scores(self.model(numbers, sparse))
 
 
@@ -141,8 +148,7 @@ def write(saved: SavedModel, path: Path) -> None:
         )
     except ValueError as error:
         raise UserError(
-            f"The model cannot be put in ONNX: {error}. It may use `sparse` only by passing it to "
-            "its embeddings, and may not branch on values. Change it, or drop --onnx."
+            f"The model cannot be put in ONNX: {error}. {OWN_MODELS}. Change it, or drop --onnx."
         ) from None
     if any(x.shape is None or isinstance(x.shape[0], int) for x in program.model.graph.inputs):
         raise UserError(
@@ -153,7 +159,12 @@ def write(saved: SavedModel, path: Path) -> None:
 
 
 def exported(
-    module: nn.Module, examples: dict[str, Any], sizes: Any, inputs: list[str], output: str
+    module: nn.Module,
+    examples: dict[str, Any],
+    sizes: Any,
+    inputs: list[str],
+    output: str,
+    optimize: bool = True,
 ) -> torch.onnx.ONNXProgram:
     """A `ValueError` says in one line why it cannot be done."""
     try:
@@ -167,6 +178,7 @@ def exported(
                 dynamic_shapes=sizes,
                 opset_version=18,
                 dynamo=True,
+                optimize=optimize,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

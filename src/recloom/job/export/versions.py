@@ -1,18 +1,32 @@
 """Completing the versions that a stream publishes."""
 
+import warnings
 from pathlib import Path
 
+from recloom.artifact.stored import StoredModel
 from recloom.job.export.bundle import describe
-from recloom.job.scoring.saved import SavedModel
+from recloom.job.export.dense_graph import DenseGraph
+from recloom.job.scoring.saved import SavedModel, read_weights
 
 
 class VersionWriter:
+    """The graph is traced once, and each version gets it with its own dense weights."""
+
     def __init__(self, run: Path, trust_code: bool) -> None:
-        self._run, self._trust_code = run, trust_code
+        self._run, self._trust_code, self._is_first = run, trust_code, True
+        self._graph: DenseGraph | None = None
 
     def complete(self, folder: Path, is_full: bool) -> None:
         """Add all but the weights, which are the run's newest."""
+        if is_full or self._is_first:
+            saved = SavedModel(self._run, trust_code=self._trust_code, announce=False)
+        if self._is_first:
+            self._is_first = False
+            try:
+                self._graph = DenseGraph(saved, changing=True)
+            except ValueError as error:
+                warnings.warn(f"`recloom serve` cannot use these versions: {error}", stacklevel=1)
+        if self._graph is not None:
+            self._graph.write(folder, read_weights(StoredModel(self._run)))
         if is_full:
-            describe(
-                SavedModel(self._run, trust_code=self._trust_code, announce=False), folder, None
-            )
+            describe(saved, folder, None)

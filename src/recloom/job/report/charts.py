@@ -91,3 +91,15 @@ def chart(
 
 def key(name: str, number: int) -> str:
     return f'<span><i class="c{number % 6}"></i>{escape(name)}</span>'
+
+
+def bars(title: str, values: Mapping[str, float]) -> str:
+    """A figure with a bar for each name. They start at 0, or at a lower value."""
+    low, high = min(0, *values.values()), max(values.values())
+    rows = "".join(
+        f'<span>{escape(name)}</span><span><i class="c0" style="width: '
+        f'{(x - low) / (high - low or 1):.1%}"></i></span><span>{x:.3g}</span>'
+        for name, x in values.items()
+    )
+    caption = f"<figcaption>{escape(title)}</figcaption>"
+    return f'<figure>{caption}<div class="bars">{rows}</div></figure>'

@@ -1,9 +1,11 @@
 """The parts of a page. Every piece of text passes through `escape`."""
 
+import math
 from collections.abc import Iterable, Sequence
 from html import escape
 from importlib import resources
 
+_SHORT = 14  # A longer cell may be broken into lines.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 
@@ -22,6 +24,10 @@ def page(name: str, parts: Iterable[str]) -> str:
     )
 
 
+def heading(text: str) -> str:
+    return f"<h2>{escape(text)}</h2>"
+
+
 def note(text: str) -> str:
     return f'<p class="muted">{escape(text)}</p>'
 
@@ -32,11 +38,13 @@ def figures(*figures: str, paired: bool = False) -> str:
 
 def table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     def row(tag: str, cells: Sequence[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>\n"
+        marks = (' class="text"' * (len(cell) > _SHORT or " to " in cell) for cell in cells)
+        own = (f"<{tag}{x}>{escape(cell)}</{tag}>" for x, cell in zip(marks, cells, strict=True))
+        return f"<tr>{''.join(own)}</tr>\n"
 
     body = "".join(row("td", cells) for cells in rows)
     return f'<div class="card"><table>\n{row("th", titles)}{body}</table></div>'
 
 
 def fixed(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}"
+    return "undefined" if value is None or math.isnan(value) else f"{value:.4f}"

@@ -12,11 +12,13 @@ from recloom._io.files import write_text
 from recloom._io.units import bytes_text
 from recloom.artifact import layout
 from recloom.artifact.manifest import RunManifest, damaged_error
+from recloom.artifact.published import checksum_of
 from recloom.errors import UserError
 from recloom.job.config.continuing import stored_job
 from recloom.job.importing import model_spec
 from recloom.job.report import html
 from recloom.job.report.charts import Points, chart, key
+from recloom.job.report.findings import explanation_html, no_better_than_a_column
 from recloom.profiler import summarize
 from recloom.tasks.catalog import by_kind
 
@@ -57,9 +59,16 @@ class _Report:
 
     def page(self) -> str:
         sections: tuple[Callable[[], Iterator[str]], ...]
-        sections = (self._results, self._learning, self._curves, self._classes, self._columns)
+        sections = (
+            self._results,
+            self._explanation,
+            self._learning,
+            self._curves,
+            self._classes,
+            self._columns,
+        )
         if self._config.is_retrieval:
-            sections = (self._retrieval,)
+            sections = (self._retrieval, self._explanation)
         parts = (part for section in (*sections, self._speed) for part in section())
         return html.page(self._folder.resolve().name, parts)
 
@@ -83,6 +92,16 @@ class _Report:
             ),
             chart("Throughput", ("Step", "Events a second"), {"": self._rates()}, from_zero=True),
         )
+
+    def _explanation(self) -> Iterator[str]:
+        path, weights = self._folder / layout.EXPLANATION, self._folder / layout.WEIGHTS
+        found = json.loads(path.read_bytes()) if path.exists() and weights.exists() else None
+        if found and found["weights"] == checksum_of(weights):
+            yield from explanation_html(found)
+        else:
+            yield html.note(
+                "To add what matters, weak slices and drift, run: recloom explain RUN NEW_DATA"
+            )
 
     def _series(self, kind: str, name: str) -> Points:
         records = (line for line in self._history if line["kind"] == kind)
@@ -120,7 +139,11 @@ class _Report:
                     rows.append(
                         ["a constant", *(html.fixed(constant[f"{task}/{x}"]) for x in names)]
                     )
+                if single := self._data.get("one_column"):
+                    cells = (html.fixed(single["metrics"][f"{task}/{x}"]) for x in names)
+                    rows.append([f"the mean by {single['columns'][task]}", *cells])
             yield html.table(["Label", *names.values()], rows)
+        yield from map(html.note, no_better_than_a_column(self._labels, metrics, self._data))
 
     def _stream_results(self, model: str) -> Iterator[str]:
         rows, metrics = (self._best["rows"], self._best["metrics"]) if self._best else (0, {})

@@ -1,6 +1,6 @@
 """Reading a log of events, and the attributes of its items and users. It needs no PyTorch."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,8 +53,13 @@ def read_events(
     clock: Column | None,
     skipped: Skipped,
     shuffled: bool = False,
+    others: Sequence[str] = (),
+    notice: Callable[[Chunk, Part], object] = lambda chunk, part: None,
 ) -> Events:
-    """Without a clock, the events keep the files' order, or are `shuffled` by a hash of each."""
+    """Without a clock, the events keep the files' order, or are `shuffled` by a hash of each.
+
+    `notice` is shown each chunk, which also has the `others`, with its events.
+    """
     names = [name for name in (data.user, data.item, data.time, data.weight) if name]
 
     def read(chunk: Chunk) -> Part:
@@ -71,8 +76,15 @@ def read_events(
         # This keeps 1, and tames a count of plays. An event of weight 0 still counts as seen.
         return users, items, times, np.log2(np.ones(len(chunk)) + weights).clip(1e-6)
 
+    def noticed(chunk: Chunk) -> Part:
+        notice(chunk, part := read(chunk))
+        return part
+
+    for source in sources:
+        source.require(others, "for --by")
+    names = list(dict.fromkeys([*names, *others]))
     chunks = ahead(chunk for source in sources for chunk in source.chunks(names, skipped))
-    return Events.of(read(x) for chunk in chunks if len(x := skipped.readable(chunk, read)))
+    return Events.of(noticed(x) for chunk in chunks if len(x := skipped.readable(chunk, read)))
 
 
 def lists_of(events: Events) -> Lists:

@@ -104,16 +104,16 @@ def open_events(config: Config, folder: Path | None) -> Opened:
                 columns[name], reasons[name] = column, reason
     for name in sorted(config.columns.keys() - columns.keys()):
         raise UserError(f"Retrieval does not read the column {name!r}. {suggest(name, columns)}")
-    values = config.model_dump() | {"columns": columns}
+    values: dict[str, Any] = config.model_dump() | {"columns": columns}
     values["data"] |= {"train": [*map(absolute, data.train)], "joins": [x.join for x in tables]}
     if source := config.training.init_from:
         earlier = StoredRetriever(local_copy(source))
-        values["training"]["init_from"] = absolute(source)
+        values["training"] |= {"init_from": absolute(source)}
         events = events.after(stored_events(earlier))
     for table in (table for table in tables if table.join.key == data.item):
         events.item_ids.add(table.keys)  # An item without events can be known by its attributes.
     longest = int(np.percentile(np.diff(events.offsets[1:]), 98))
-    chosen = recipe(LogSize(len(events.items), len(events.item_ids), longest))
+    chosen = recipe(LogSize(len(events.items), len(events.item_ids), bool(data.time), longest))
     if folder is not None or earlier is not None:
         before = stored_job(folder or local_copy(source)).choices
         chosen |= {key: x for key, x in before.items() if folder or not key.startswith("training")}

@@ -18,14 +18,15 @@ from recloom.data.chunk import Skipped
 from recloom.data.files import expand
 from recloom.data.pinning import whole_rows
 from recloom.errors import UserError
+from recloom.job.analysis.judged import JudgedUsers
 from recloom.job.config.reading import check_reading_only, read_config
 from recloom.job.config.stages import RetrievalConfig
-from recloom.job.retrieval.judging import judged
+from recloom.job.retrieval.judging import best_for, judged
 from recloom.job.retrieval.learning import build_encoder, encode_with
 from recloom.job.retrieval.log import event_sources, read_events
 from recloom.job.retrieval.opening import spec_of
 from recloom.serving.retriever import Retriever
-from recloom.serving.search import Array, Lists
+from recloom.serving.search import Array, Catalogue, Lists
 
 _FREE = ("retrieval.k=", "retrieval.include_seen=")
 _CELLS = 1 << 20  # So many recommendations are held at once.
@@ -59,11 +60,13 @@ class SavedRetriever(Retriever):
             encode = partial(encode_with, self.encoder, self.config.retrieval.temperature)
         super().__init__(stored, encode)
 
-    def read(self, files: Sequence[str]) -> tuple[pa.Array, Lists]:
+    def read(self, files: Sequence[str], **options: Any) -> tuple[pa.Array, Lists]:
         """Give the users and their events. An item that the model does not have is -1."""
         data, known = self.config.data, self.stored.stored.manifest.columns
         sources = event_sources(map(whole_rows, expand(files)), data, known)
-        events = read_events(sources, data, self.config.columns.get(data.time), self.skipped)
+        events = read_events(
+            sources, data, self.config.columns.get(data.time), self.skipped, **options
+        )
         numbers = (self.stored.items.look_up(events.item_ids.ids) - 1).astype(np.int32)
         return events.user_ids.ids, Lists(
             events.offsets[1:], numbers[events.items - 1], events.weights
@@ -76,9 +79,9 @@ class SavedRetriever(Retriever):
         ids, lists = self.read(files)
         return Users(ids, known := lists.only(lists.items >= 0), self.queries(known, ids))
 
-    def last_events(self, files: Sequence[str]) -> tuple[Users, Lists]:
-        """Give each user without the last event, and those events."""
-        ids, lists = self.read(files)
+    def last_events(self, files: Sequence[str], **options: Any) -> tuple[Users, Lists]:
+        """Give each user without the last event, and those events. See `read_events`."""
+        ids, lists = self.read(files, **options)
         (last := np.zeros(len(lists.items), np.bool_))[lists.offsets[1:] - 1] = True
         earlier = lists.only(~last & (lists.items >= 0))
         return Users(ids, earlier, self.queries(earlier, ids)), lists.only(last)
@@ -87,6 +90,13 @@ class SavedRetriever(Retriever):
         users, targets = self.last_events(files)
         given = users.queries, users.histories, targets
         return {"users": targets.size, **judged(self.catalogue, *given, self.config.retrieval)}
+
+    def judged(
+        self, users: Users, targets: Lists, catalogue: Catalogue | None = None
+    ) -> JudgedUsers:
+        settings, own = self.config.retrieval, self.catalogue if catalogue is None else catalogue
+        best = best_for(own, users.queries, users.histories, targets, settings)
+        return JudgedUsers(best, targets, settings.k)
 
     def recommendations(
         self, users: Users, k: int, search: Any

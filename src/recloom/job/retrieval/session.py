@@ -1,5 +1,6 @@
 """Training a retrieval job, from opened files to a model in a run folder."""
 
+import copy
 import json
 import shutil
 from collections.abc import Callable, Mapping
@@ -21,10 +22,11 @@ from recloom.artifact.retrieval import write_ids, write_model
 from recloom.errors import UserError
 from recloom.features.added import Added
 from recloom.features.sampling import shuffled
+from recloom.job.analysis.judged import JudgedUsers
 from recloom.job.config.stages import RetrievalConfig
 from recloom.job.config.writing import config_text
 from recloom.job.report.page import write_report
-from recloom.job.retrieval.judging import METRICS, best_mix, judged
+from recloom.job.retrieval.judging import METRICS, best_for, best_mix, judged
 from recloom.job.retrieval.learning import Learner
 from recloom.job.retrieval.log import encoder_folder, lists_of
 from recloom.job.retrieval.opening import Opened, open_events, spec_of
@@ -33,6 +35,7 @@ from recloom.job.training.hooks import checkpoint_hook
 from recloom.job.training.job import TrainingJob
 from recloom.job.training.optimizers import build_schedules
 from recloom.job.training.session import import_code
+from recloom.job.training.trials import halves
 from recloom.models.catalog import DEFAULT_MODEL
 from recloom.models.retrieval import counting
 from recloom.models.retrieval.catalog import BASELINES
@@ -73,6 +76,10 @@ class _Validation:
             tried, key=lambda x: self.quality(self.judged(tried[x], self.no_queries))
         )
         self.catalogue = tried[self.half_life]
+
+    def keep(self, places: Array) -> None:
+        self.users, self.no_queries = self.users[places], self.no_queries[places]
+        self.histories, self.targets = self.histories.take(places), self.targets.take(places)
 
     def _popularity(self, kept: Array, half_life: float) -> Array:
         events = self._opened.events
@@ -135,6 +142,11 @@ def retrieve(job: TrainingJob) -> Retrieved:
         learner = Learner(opened, group)
         group.on_first(lambda: _describe(job, opened, learner, resumed))
         config, spec, validation = opened.config, spec_of(opened.config), _Validation(opened)
+        if job.trial is not None:
+            reserved, (first, second) = copy.copy(validation), halves(validation.users)
+            validation.keep(first)
+            reserved.keep(second)
+            hooks += job.trial.hooks
         results = {
             x.name: validation.judged(
                 replace(validation.catalogue, mix=np.array(x.mix)), validation.no_queries
@@ -153,6 +165,11 @@ def retrieve(job: TrainingJob) -> Retrieved:
                 results[DEFAULT_MODEL] = validation.judged(
                     replace(catalogue, mix=np.array(mix)), queries
                 )
+        if job.trial is not None:
+            catalogue, queries = reserved.of(learner)
+            given = queries, reserved.histories, reserved.targets
+            top = best_for(replace(catalogue, mix=np.array(mix)), *given, config.retrieval)
+            job.trial.reserved = JudgedUsers(top, reserved.targets, config.retrieval.k)
         results[config.model.name] = results.pop(config.model.name)
         refits = config.data.refit is not False and not out_of_time
         if best is not None and refits and mix[0]:
@@ -243,7 +260,11 @@ def _choose(
     ]
     metrics = _Metrics(lambda: validation.judged(*validation.of(learner)))
     done = learner.fit(
-        validation.lists, hooks, settings.epochs, metrics, build_schedules(config.schedule)
+        validation.lists,
+        job.heard(hooks),
+        settings.epochs,
+        metrics,
+        build_schedules(config.schedule),
     )
     with reading(folder):
         learner.model.load_state_dict(tensor_file.read(folder / layout.VALIDATED)[0])
@@ -263,7 +284,11 @@ def _refit(job: TrainingJob, opened: Opened, learner: Learner, best: Any) -> Non
     torch.manual_seed(config.training.seed + job.place.rank)
     schedule = schedules.warmup(0.1, schedules.linear())
     learner.fit(
-        lists_of(opened.events), hooks, max(2, round(_REFIT_SHARE * best.epoch)), None, schedule
+        lists_of(opened.events),
+        job.heard(hooks),
+        max(2, round(_REFIT_SHARE * best.epoch)),
+        None,
+        schedule,
     )
 
 

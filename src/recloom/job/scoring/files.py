@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
 from recloom._io.table_writer import is_csv, table_writer
 from recloom.data.cells.text import as_text, decoded, matches
@@ -18,8 +17,8 @@ from recloom.data.mixed import unmixed
 from recloom.data.pinning import whole_rows
 from recloom.data.source import sources_of
 from recloom.errors import UserError
-from recloom.job.forward import measure
-from recloom.job.metrics import build_metrics
+from recloom.features.rows import Rows
+from recloom.job.analysis.contributions import Contributions
 from recloom.job.scoring.saved import SavedModel
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
@@ -32,42 +31,40 @@ class FileScorer:
 
     def evaluate(self, files: Sequence[str]) -> dict[str, float]:
         """Give the number of "rows" that have a label, and each "<label>/<metric>"."""
-        saved, config, count = self.saved, self.saved.config, 0
-        saved.import_metrics()
-        metrics, reader = build_metrics(config), config.targets
-        extra = dict.fromkeys(reader.columns, "for data.weight or data.group")
-        for whole in self._chunks(files, extra | dict.fromkeys(config.labels, "to use as a label")):
-            chunk, targets = reader.read(self.skipped.readable(whole, reader.read))
-            count += len(chunk)
-            for batch in saved.batches(saved.encode(chunk, targets)) if len(chunk) else ():
-                with torch.no_grad():
-                    result = measure(saved.objective, saved.model, batch)
-                metrics.update(result.scores, result.labels, **result.metric_inputs)
-        if not count:
-            raise UserError(
-                f"No row has a value for {config.data.labels}. For such rows, use `recloom "
-                "predict`."
-            )
-        return {"rows": count, **metrics.compute()}
+        return self.saved.evaluate(rows for _, rows in self.labelled(files))
+
+    def labelled(
+        self, files: Sequence[str], others: Sequence[str] = ()
+    ) -> Iterator[tuple[Chunk, Rows]]:
+        """Give the rows that have a label. The chunks also have these `others`."""
+        config = self.saved.config
+        extra = dict.fromkeys(others, "for --by")
+        extra |= dict.fromkeys(config.targets.columns, "for data.weight or data.group")
+        chunks = self._chunks(files, extra | dict.fromkeys(config.labels, "to use as a label"))
+        return self.saved.labelled(chunks, self.skipped)
 
     def predict(
-        self, files: Sequence[str], out: Path, keep: Sequence[str], escape_formulas: bool = False
+        self,
+        files: Sequence[str],
+        out: Path,
+        keep: Sequence[str],
+        escape_formulas: bool = False,
+        explain: int = 0,
     ) -> int:
         """Write the kept columns and the scores of each row, in order, and count the rows."""
         keep, saved = list(dict.fromkeys(keep)), self.saved
         names = [name for task in saved.config.tasks for name in task.score_names]
+        explainer = Contributions(saved, explain) if explain else None
+        names += explainer.names if explainer else []
         if clash := set(keep) & set(names):
             raise UserError(f"--keep {min(clash)} has the name of a score column. Rename it.")
-        batches = (
-            pa.record_batch(
-                [
-                    *map(unmixed, chunk.batch.select(keep).columns),
-                    *saved.scores(saved.encode(chunk)).T,
-                ],
-                keep + names,
-            )
-            for chunk in self._chunks(files, dict.fromkeys(keep, "to keep"))
-        )
+
+        def scored(chunk: Chunk) -> pa.RecordBatch:
+            kept, rows = map(unmixed, chunk.batch.select(keep).columns), saved.encode(chunk)
+            parts = explainer.columns(rows) if explainer else []
+            return pa.record_batch([*kept, *saved.scores(rows).T, *parts], keep + names)
+
+        batches = map(scored, self._chunks(files, dict.fromkeys(keep, "to keep")))
         return write_rows(batches, out, escape_formulas)
 
     def _chunks(self, files: Sequence[str], extra: dict[str, str]) -> Iterator[Chunk]:

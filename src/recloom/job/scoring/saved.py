@@ -1,7 +1,7 @@
 """Loading a trained model, from a run folder or a bundle."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from recloom.artifact.manifest import damaged_error, is_bundle, reading
 from recloom.artifact.mirror import local_copy
 from recloom.artifact.published import bundle_at
 from recloom.artifact.stored import StoredModel
+from recloom.data.chunk import Chunk, Skipped
 from recloom.embedding import quantize
 from recloom.embedding.kernels.interface import quantized_row_bytes
 from recloom.embedding.store.base import unallocated
@@ -28,8 +29,9 @@ from recloom.job import trust
 from recloom.job.batches import SCORING_BATCH, Loader
 from recloom.job.config.continuing import scoring_config
 from recloom.job.config.stages import ScoringConfig
-from recloom.job.forward import outputs_of
+from recloom.job.forward import measure, outputs_of
 from recloom.job.importing import is_import_path, users_object
+from recloom.job.metrics import build_metrics
 from recloom.job.model import build_model, dense_shapes, table_dim
 from recloom.job.text_encoder import PretrainedEncoder
 from recloom.models.catalog import MODELS
@@ -125,6 +127,29 @@ class SavedModel:
         tasks = self.objective.outputs
         with torch.no_grad():
             return torch.cat([outputs_of(self.model, batch, tasks) for batch in self.batches(rows)])
+
+    def labelled(self, chunks: Iterable[Chunk], skipped: Skipped) -> Iterator[tuple[Chunk, Rows]]:
+        reader, count = self.config.targets, 0
+        for whole in chunks:
+            chunk, targets = reader.read(skipped.readable(whole, reader.read))
+            count += len(chunk)
+            if len(chunk):
+                yield chunk, self.encode(chunk, targets)
+        if not count:
+            raise UserError(
+                f"No row has a value for {self.config.data.labels}. For such rows, use `recloom "
+                "predict`."
+            )
+
+    def evaluate(self, parts: Iterable[Rows]) -> dict[str, float]:
+        self.import_metrics()
+        metrics, count = build_metrics(self.config), 0
+        for batch in (batch for rows in parts for batch in self.batches(rows)):
+            with torch.no_grad():
+                result = measure(self.objective, self.model, batch)
+            metrics.update(result.scores, result.labels, **result.metric_inputs)
+            count += result.rows
+        return {"rows": count, **metrics.compute()}
 
     def scores(self, rows: Rows) -> NDArray[np.float64]:
         return self.objective.scores(self.outputs(rows)).numpy()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from recloom.data.chunk import BadRows
+from recloom.data.chunk import BadRows, Skipped
 from recloom.errors import UserError
 from recloom.features.given_rows import as_paths, chunks_of
 from recloom.job.scoring.saved import SavedModel
@@ -26,6 +26,9 @@ class Scorer:
             `{"columns.price.decimal": ","}`.
         trust_code: Allow the module of a model of your own to lie inside `path`.
         joins: Newer side tables, as `--join` takes them.
+
+    Attributes:
+        validation_metrics: Those of a run's best validation. A bundle has none.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class Scorer:
     ) -> None:
         newer = as_paths(joins)
         self._saved = SavedModel(os.fspath(path), (), settings, trust_code=trust_code, joins=newer)
+        self.validation_metrics = self._saved.stored.validation_metrics()
 
     @property
     def labels(self) -> list[str]:
@@ -74,6 +78,21 @@ class Scorer:
             raise UserError(error.description) from None
         by_label = saved.objective.by_label(torch.from_numpy(np.concatenate(parts)))
         return {label: scores.numpy().copy() for label, scores in by_label.items()}
+
+    def evaluate(self, rows: Any) -> dict[str, float]:
+        """Give what `recloom evaluate --json` does, for rows as `score` takes them, with labels."""
+        saved, own, extra = (
+            self._saved,
+            self._saved.preprocessor,
+            self._saved.config.targets.columns,
+        )
+        names = list(dict.fromkeys([*self.columns, *own.needed_for(extra)]))
+        chunks = chunks_of(rows, names, own.optional, saved.config.data.id_spelling)
+        whole = (own.with_columns(chunk, extra) for chunk in chunks)
+        try:
+            return saved.evaluate(part for _, part in saved.labelled(whole, Skipped(False)))
+        except BadRows as error:
+            raise UserError(error.description) from None
 
     def unseen(self) -> dict[str, float]:
         """By column, the share of the ids scored so far that have no row of their own."""

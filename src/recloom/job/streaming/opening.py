@@ -128,7 +128,7 @@ def open_stream(config: Config, stream: Stream, folder: Path, listener: Listener
     )
     files = added.save(folder, [*encoder.columns, *stored.targets.columns])
     run_folder.describe_run(
-        folder, manifest, config_text(stored, inputs.reasons), encoder, sample, files
+        folder, manifest, config_text(stored, inputs.reasons), encoder, sample, sample, files
     )
     opened.skipped = skipped
     return opened

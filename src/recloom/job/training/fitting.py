@@ -40,6 +40,7 @@ def fit(
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
     trust_code: bool = False,
+    quiet: bool = False,
 ) -> Scorer:
     """Do what `recloom train` does, in this process, and return the best model.
 
@@ -53,6 +54,7 @@ def fit(
         settings: Values by the keys that `--set` takes.
         resume: Go on from the newest checkpoint in `out`.
         trust_code: Allow modules that lie inside `out`, or inside the run to start from.
+        quiet: Print nothing. Warnings are still raised.
     """
     with (
         run_at(os.fspath(out), resume, writes=not find_place(1).rank) as (folder, mirror),
@@ -71,7 +73,8 @@ def fit(
                 _write_rows(rows, Path(scratch, name), config)
         if config.is_retrieval:
             raise UserError("fit() needs a label. For retrieval, use `recloom train`.")
-        job = TrainingJob(config, folder, resume, _Listener(), trust_code, mirror=mirror)
+        job = TrainingJob(config, folder, resume, PlainListener(quiet), trust_code, mirror=mirror)
+        job.is_quiet = quiet
         if job.place.ranks > 1:
             raise UserError("fit() trains in one process. For several, use `recloom train`.")
         threads = torch.get_num_threads()
@@ -108,7 +111,10 @@ def _write_rows(rows: Any, path: Path, config: Config) -> None:
         raise UserError(f"`{path.name}` has no rows. Give it some.")
 
 
-class _Listener:
+class PlainListener:
+    def __init__(self, quiet: bool, warns: bool = True) -> None:
+        self._is_quiet, self._warns = quiet, warns
+
     def reading(self) -> AbstractContextManager[object]:
         return nullcontext()
 
@@ -119,10 +125,12 @@ class _Listener:
                 self.note(f"{'Left out' if column else 'Label'} {name!r}: {reason}.")
 
     def note(self, text: str) -> None:
-        print(text, file=sys.stderr)
+        if not self._is_quiet:
+            print(text, file=sys.stderr)
 
     def warn(self, text: str) -> None:
-        warnings.warn(text, stacklevel=1)
+        if self._warns:
+            warnings.warn(text, stacklevel=1)
 
     def on_planned(self, plan: Plan) -> None:
         """One process has no plan."""

@@ -1,10 +1,11 @@
 """One process's part in a training job. PyTorch loads only once there is something to train."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from recloom.artifact.manifest import RunManifest
 from recloom.artifact.mirror import Mirror
@@ -15,6 +16,10 @@ from recloom.job.config.stages import Config, StoredConfig
 from recloom.job.training import head_start, launch
 from recloom.job.training.inputs import Inputs, open_inputs, training_bytes
 from recloom.job.training.listener import Listener
+from recloom.job.training.trials import Trial
+
+if TYPE_CHECKING:
+    from recloom.train import Hook
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,8 @@ class TrainingJob:
         self.config_file, self.commit = config_file, None if mirror is None else mirror.commit
         self.team: Team | None = None  # These are the other ranks, while they help rank 0.
         self.config, self.folder, self.resume, self.listener = config, folder, resume, listener
-        self.trust_code = trust_code
+        self.trust_code, self.is_quiet = trust_code, False
+        self.trial: Trial | None = None
         self.place = launch.find_place(config.sharding.workers)
         self._head_start: head_start.HeadStart | None = None
 
@@ -58,6 +64,12 @@ class TrainingJob:
             )
         self.listener.on_inputs(inputs)
         return inputs
+
+    def heard(self, hooks: Sequence["Hook"]) -> list["Hook"]:
+        """Leave out the hooks that show progress, if the job is to be quiet."""
+        from recloom.train import LogLines, ProgressBar
+
+        return [x for x in hooks if not (self.is_quiet and type(x) in (LogLines, ProgressBar))]
 
     @contextmanager
     def started(self) -> Iterator[None]:

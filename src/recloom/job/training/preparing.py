@@ -24,11 +24,12 @@ from recloom.features.gathering import Whole, quickest
 from recloom.features.kinds import in_words
 from recloom.features.roles.catalog import ROLES, make_roles
 from recloom.features.rows import Rows, RowWriter
+from recloom.job.analysis.baselines import baselines
 from recloom.job.config.continuing import check_resumable, stored_config
 from recloom.job.config.stages import ResolvedConfig, StoredConfig
 from recloom.job.config.writing import config_text
 from recloom.job.importing import model_spec, own_losses
-from recloom.job.metrics import check_labels, constant_metrics, monitored
+from recloom.job.metrics import check_labels, monitored
 from recloom.job.report.facts import data_facts
 from recloom.job.training.encoding import encode
 from recloom.job.training.inputs import Inputs
@@ -159,9 +160,9 @@ def _describe_run(
             for key, value in getattr(inputs.config, title)
             if value == "auto"
         ],
-        facts=data_facts(config.model, data) | {"constant": constant_metrics(config, data)},
+        facts=data_facts(config.model, data) | baselines(config, data),
     )
     text = config_text(config, inputs.reasons)
     read = [*data.encoder.columns, *config.targets.columns]
     files = added.save(folder, read)
-    run_folder.describe_run(folder, manifest, text, data.encoder, data.valid, files)
+    run_folder.describe_run(folder, manifest, text, data.encoder, data.train, data.valid, files)

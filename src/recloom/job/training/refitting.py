@@ -62,7 +62,7 @@ def _train(ready: Ready, group: ProcessGroup, job: TrainingJob, step: int, secon
         mix, rounds = group.on_first(lambda: _choices(folder))
         model.mix.copy_(torch.tensor(mix))
         hooks.append(GrowTrees(model, ready, torch.tensor(rounds, dtype=torch.int64)))
-    if stage.fit(hooks, resume=True, steps=steps).step < steps:
+    if stage.fit(job.heard(hooks), resume=True, steps=steps).step < steps:
         return False
     with average.applied() if settings.average_decay else contextlib.nullcontext():
         write_weights(model, folder / layout.WEIGHTS, group)

@@ -4,8 +4,11 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from recloom._distributed.group import ProcessGroup
 from recloom.artifact import run_folder
@@ -32,6 +35,7 @@ from recloom.job.training.preparing import Ready, prepare
 from recloom.job.training.refitting import refit
 from recloom.job.training.stage import Stage
 from recloom.job.training.team import RankTeam
+from recloom.job.training.trials import halves
 from recloom.models.blend import Blend
 from recloom.models.catalog import MODELS
 from recloom.models.retrieval.catalog import RETRIEVERS
@@ -68,6 +72,11 @@ def train(job: TrainingJob) -> Outcome:
         job.team = team if group.size > 1 else None
         message = team.on_first(lock_and_prepare)
         ready = Ready.open(message, own_rows.pop() if own_rows else None, group, held)
+        if job.trial is not None:
+            valid = ready.valid
+            own = halves(valid.groups[:, 0] if valid.groups.shape[1] else np.arange(len(valid)))
+            ready, job.trial.reserved = replace(ready, valid=valid.take(own[0])), valid.take(own[1])
+            chosen += job.trial.hooks
         config = ready.config
         group.together(lambda: _check(ready, group))
         began = time.monotonic()
@@ -100,7 +109,7 @@ def _choose(
         job.listener.on_planned(stage.outer.plan)
     if type(stage.model) is Blend:
         hooks += [GrowTrees(stage.model, ready), FitMix(stage.model, ready)]
-    run = stage.fit(hooks, job.resume)
+    run = stage.fit(job.heard(hooks), job.resume)
     if not own.best.state.metrics:
         if math.isnan(run.metrics.get(monitor[0], 0)):
             raise UserError(

@@ -18,10 +18,24 @@ class RetrieverSpec(NamedTuple):
     needs_time: bool = False
     mix: tuple[float, float, float] = (1, 0, 0)
 
+    @property
+    def space(self) -> dict[str, tuple[Any, ...]]:
+        """Give the values that `recloom tune` tries."""
+        learnt: dict[str, tuple[Any, ...]] = {
+            "model.dim": (32, 64, 128),
+            "model.dropout": (0.1, 0.2, 0.35, 0.5),
+            "retrieval.temperature": (0.05, 0.07, 0.1, 0.15),
+            "training.lr": (0.001, 0.003, 0.006),
+            "training.sparse_lr": (0.04, 0.07, 0.15),
+        }
+        ordered = {"retrieval.layers": (1, 2, 3), "retrieval.length": (20, 50, 100)}
+        return (learnt | ordered if self.needs_time else learnt) if self.path else {}
+
 
 class LogSize(NamedTuple):
     events: int
     items: int
+    is_ordered: bool
     longest: int  # Few users have more events than this.
 
 
@@ -59,7 +73,7 @@ def recipe(size: LogSize) -> Recipe:
         "model.rounds": 0,
         "model.init_scale": 0.05,
         "retrieval.layers": 2 if is_dense else 1,
-        "retrieval.length": min(max(size.longest, 10), 50),
+        "retrieval.length": min(max(size.longest, 10), 50 if size.is_ordered else 400),
         "retrieval.temperature": 0.05 if is_dense else 0.1,
         "training.epochs": min(max(_EVENTS_IN_ALL_EPOCHS // size.events, 2), 100),
         "training.patience": 3,

@@ -1,0 +1,64 @@
+"""`recloom compare`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from recloom.cli import output
+from recloom.cli.arguments import AsJson, Files, Page, ReadingOptions, TrustCode
+from recloom.cli.process import load
+from recloom.errors import UserError, suggest
+
+
+def compare(
+    a: Annotated[str, Argument(metavar="A", help="The run or bundle to beat.")],
+    b: Annotated[str, Argument(metavar="B", help="The one that may replace it.")],
+    data: Files,
+    as_json: AsJson = False,
+    fail_if_worse: Annotated[
+        bool,
+        Option("--fail-if-worse", help="Exit with 1 if the whole interval is on the worse side."),
+    ] = False,
+    metric: Annotated[
+        str | None,
+        Option(metavar="NAME", help="The one that decides. [default: the loss, or NDCG]"),
+    ] = None,
+    report: Page = None,
+    assignments: ReadingOptions = None,
+    trust_code: TrustCode = False,
+) -> None:
+    """Say whether B beats A on the same rows, with 95% intervals."""
+    output.check_page(report)
+    with output.working("Comparing"):
+        load("torch")
+        from recloom.artifact import layout
+        from recloom.artifact.run_folder import is_run
+        from recloom.job.analysis import comparing
+        from recloom.job.analysis.opening import opened
+        from recloom.job.report import findings, html
+
+        models = [opened(run, assignments or (), trust_code) for run in (a, b)]
+        found = comparing.compare(models[0], models[1], data)
+    name = metric or comparing.main_metric(found)
+    # A bare name means the first label that has it.
+    if (key := next((x for x in found if name in (x, x.rpartition("/")[2])), None)) is None:
+        raise UserError(f"--metric: the two have no {name!r}. {suggest(name, found)}")
+    verdicts = {each: comparing.verdict(each, own) for each, own in found.items()}
+    finding = findings.comparison(found, verdicts, comparing.conclusion(key, found[key]))
+    if as_json:
+        output.show_json(found)
+        output.note(finding.text)
+    else:
+        output.show_finding(finding)
+    parts = html.note(f"A is {Path(a).name}, and B is {Path(b).name}."), findings.as_html(finding)
+    if report is not None:
+        output.write_page(report, "Comparison", parts)
+    elif is_run(Path(b)) and os.access(b, os.W_OK):
+        output.write_page(Path(b, layout.COMPARISON), "Comparison", parts)
+    if fail_if_worse and verdicts[key] in ("", "undefined"):
+        raise UserError(f"{key!r} cannot decide here. Name another --metric, or give more rows.")
+    if fail_if_worse and verdicts[key] == "worse":
+        raise typer.Exit(1)

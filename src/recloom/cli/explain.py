@@ -1,0 +1,60 @@
+"""`recloom explain`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from recloom.cli import output
+from recloom.cli.arguments import AsJson, Files, Model, NewerJoins, Page, ReadingOptions, TrustCode
+from recloom.cli.process import keep_freed_memory, load
+
+
+def explain(
+    run: Model,
+    data: Files,
+    as_json: AsJson = False,
+    rows: Annotated[
+        int, Option(metavar="N", min=1, help="The most rows to draw from DATA.")
+    ] = 100_000,
+    repeats: Annotated[
+        int, Option(metavar="N", min=1, max=100, help="Shuffles of each column.")
+    ] = 5,
+    report: Page = None,
+    assignments: ReadingOptions = None,
+    trust_code: TrustCode = False,
+    joins: NewerJoins = None,
+) -> None:
+    """Show what matters to a model, where it fails, and what has drifted."""
+    output.check_page(report)
+    keep_freed_memory()
+    with output.working("Explaining"):
+        load("torch")
+        from recloom._io.files import write_text
+        from recloom.artifact import layout
+        from recloom.artifact.published import checksum_of
+        from recloom.artifact.run_folder import is_run
+        from recloom.job.analysis import explaining
+        from recloom.job.analysis.opening import for_json, opened
+        from recloom.job.report.findings import explanation_html, findings
+        from recloom.job.report.page import write_report
+
+        model = opened(run, assignments or (), trust_code, joins or ())
+        stamp = report is None and is_run(Path(run)) and checksum_of(Path(run, layout.WEIGHTS))
+        found = explaining.explain(model, data, rows=rows, repeats=repeats)
+    output.show_scored(model, rates=False)
+    if as_json:
+        output.show_json(found)
+    for finding in () if as_json else findings(found):
+        output.show_finding(finding)
+    if report is not None:
+        output.write_page(report, Path(run).name, explanation_html(found))
+    elif stamp:
+        try:
+            write_text(
+                Path(run, layout.EXPLANATION), json.dumps(for_json(found) | {"weights": stamp})
+            )
+            output.note(f"Added this, and the columns' effects, to {write_report(Path(run))}.")
+        except OSError as error:
+            output.note(f"Warning: The run's report is as it was ({error.strerror}). Use --report.")

@@ -1,0 +1,85 @@
+"""A model's results for each row or user of some files. The inputs are not kept."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+
+from recloom.features.rows import Rows
+from recloom.job.analysis.intervals import Array, Judged
+from recloom.job.metrics import build_metrics
+from recloom.job.retrieval.judging import by_user
+from recloom.job.scoring.saved import SavedModel
+from recloom.serving.search import Lists
+
+
+class JudgedRows(Judged):
+    """`outputs`, `labels`, `weights` and `groups` are as in `Rows`."""
+
+    def __init__(self, saved: SavedModel, parts: Iterable[Rows]) -> None:
+        kept = [(saved.outputs(x).numpy(), x.labels, x.weights, x.groups) for x in parts]
+        columns: Sequence[Array] = [np.concatenate(own) for own in zip(*kept, strict=True)]
+        self.outputs, self.labels, self.weights, self.groups = columns
+        self.objective, self._tasks = saved.objective, saved.config.tasks
+        saved.import_metrics()
+        self._metrics = build_metrics(saved.config)
+
+    @cached_property
+    def units(self) -> Array:
+        return self.groups[:, 0] if self.groups.shape[1] else np.arange(len(self.labels))
+
+    def with_outputs(self, outputs: Array, weights: Array) -> Self:
+        """This is only for rows whose metrics have not been asked for."""
+        other = copy.copy(self)
+        other.outputs, other.weights = outputs, weights
+        return other
+
+    def losses(self, outputs: Array) -> Array:
+        """Give `[rows, labels]`."""
+        groups = torch.tensor(self.groups[:, 0]) if self.groups.shape[1] else None
+        losses: Array = self.objective.row_losses(
+            torch.tensor(outputs), torch.tensor(self.labels), groups
+        ).numpy()
+        return losses
+
+    @cached_property
+    def shares(self) -> Array:
+        """Give `[rows, labels]` of weights, with 0 where a label is missing."""
+        known = ~np.isnan(self.labels[:, [span.start for span in self.objective.spans]])
+        shares: Array = known * self.weights.prod(1, np.float64, keepdims=True)
+        return shares
+
+    @cached_property
+    def _losses(self) -> Array:
+        return self.losses(self.outputs) * self.shares @ [task.weight for task in self._tasks]
+
+    def metrics(self, rows: Array) -> dict[str, float]:
+        outputs, labels = (torch.from_numpy(x[rows]) for x in (self.outputs, self.labels))
+        scores, given, logits = map(
+            self.objective.by_label, (self.objective.scores(outputs), labels, outputs)
+        )
+        extras = {"weights": self.weights, "groups": self.groups}
+        more = {key: torch.from_numpy(x[rows, 0]) for key, x in extras.items() if x.shape[1]}
+        self._metrics.reset()
+        self._metrics.update(scores, given, logits=logits, **more)
+        total = self.shares[rows].sum()
+        loss = float(self._losses[rows].sum() / total) if total else np.nan
+        return {"loss": loss, **self._metrics.compute(local=True)}
+
+
+class JudgedUsers(Judged):
+    """Coverage is left out, since it is no mean over the users."""
+
+    def __init__(self, best: Array, targets: Lists, k: int) -> None:
+        self.values = {f"{name}@{k}": own for name, own in by_user(best, targets).items()}
+        self._count = targets.size
+
+    @property
+    def units(self) -> Array:
+        return np.arange(self._count)
+
+    def metrics(self, rows: Array) -> dict[str, float]:
+        return {name: float(own[rows].mean()) for name, own in self.values.items()}

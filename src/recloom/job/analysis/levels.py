@@ -1,0 +1,113 @@
+"""Dividing a column's values into a few named levels."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import numpy as np
+
+from recloom.features.columns import Part
+from recloom.features.encoder import Encoder
+from recloom.features.roles.amount import Amount
+from recloom.features.roles.times import Time
+from recloom.features.rows import Rows
+from recloom.features.vocabulary import Vocabulary
+from recloom.job.analysis.intervals import Array
+
+MISSING, OTHERS, UNSEEN = "(missing)", "(others)", "(unseen)"
+_RANGES, _COMMON_IDS, _COMMON_SHARE = 10, 10, 0.01
+
+
+class Levels(NamedTuple):
+    """`of` gives each value's place among the `names`."""
+
+    names: list[str]
+    of: Callable[[Array], Array]
+
+
+def number_text(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def time_text(seconds: float) -> str:
+    return (
+        f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M}"
+        if 0 <= seconds < 1e11
+        else number_text(seconds)
+    )
+
+
+def ranges(
+    values: Array, text: Callable[[float], str] = number_text, most: int = _RANGES
+) -> Levels:
+    """Each value has a level if there are at most so many. Otherwise there are tenths."""
+    known = np.sort(values[~np.isnan(values)])
+    if len(tops := np.unique(known)) > most:
+        tops = np.unique(known[np.arange(1, _RANGES + 1) * len(known) // _RANGES - 1])
+    lows = known[np.append(0, known.searchsorted(tops[:-1], "right"))[: len(tops)]]
+    names = [
+        text(a) if a == b else f"{text(a)} to {text(b)}" for a, b in zip(lows, tops, strict=True)
+    ]
+    return Levels(
+        [*names, MISSING], lambda x: np.where(np.isnan(x), len(tops), tops[:-1].searchsorted(x))
+    )
+
+
+def commonest(values: Array, text: Callable[[int], str], most: int, least: float = 0) -> Levels:
+    """At most so many values get a level, if they have so many rows."""
+    kinds, counts = np.unique(values, return_counts=True)
+    order = (-counts).argsort(kind="stable")[:most]
+    top = kinds[order[counts[order] >= least]]
+
+    def places(own: Array) -> Array:
+        found = np.full(len(own), len(top))
+        for place, value in enumerate(top):
+            found[own == value] = place
+        return found
+
+    return Levels([*(text(int(x)) for x in top), OTHERS], places)
+
+
+def encoded_levels(
+    encoder: Encoder, part: Part, rows: Rows
+) -> tuple[list[str], Callable[[Rows], Array]] | None:
+    """Make levels from these rows, and give their names and the way to find any row's.
+
+    Amounts come back from their ranks, so those beyond training's range count as its ends.
+    """
+    role = encoder.roles[part.column]
+    if isinstance(role, Amount):
+
+        def read(own: Rows) -> Array:
+            ranks, known = (own.dense[:, part.numbers[0]] + 1.0) / 2, role.quantiles
+            nearest = known.ranks.searchsorted(ranks - 1e-6).clip(max=len(known.ranks) - 1)
+            amounts = np.where(
+                known.ranks[nearest] - ranks < 1e-6,
+                known.values[nearest],
+                np.interp(ranks, known.ranks, known.values),
+            )
+            return np.where(own.ids[:, part.singles].any(1) | (not part.singles), amounts, np.nan)
+
+        levels = ranges(read(rows), time_text if isinstance(role, Time) else number_text)
+    elif part.singles:
+        table = encoder.tables.get(role.table)
+
+        def read(own: Rows) -> Array:
+            return own.ids[:, part.singles[0]]
+
+        def text(row: int) -> str:
+            if not isinstance(table, Vocabulary):
+                return f"(row {row})"
+            return str(table.ids[row - 1].as_py() or MISSING) if row else UNSEEN
+
+        levels = commonest(read(rows), text, _COMMON_IDS, max(_COMMON_SHARE * len(rows), 10))
+    elif part.lists:
+
+        def read(own: Rows) -> Array:
+            return np.diff(own.lists[part.lists[0]][1]).astype(float)
+
+        levels = ranges(read(rows))
+        levels.names[:] = [f"length {name}" for name in levels.names]
+    else:
+        return None
+    return levels.names, lambda own: levels.of(read(own))

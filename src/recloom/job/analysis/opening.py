@@ -1,0 +1,47 @@
+"""The arguments that all kinds of analysis take."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from recloom.artifact.mirror import local_copy
+from recloom.artifact.stored import is_retrieval
+from recloom.errors import UserError
+from recloom.job.retrieval.saved import SavedRetriever
+from recloom.job.scoring.files import FileScorer
+from recloom.job.scoring.saved import SavedModel
+
+Place = str | os.PathLike[str]
+Model = FileScorer | SavedRetriever
+
+
+def opened(
+    run: Place | Model,
+    assignments: Sequence[str] = (),
+    trust_code: bool = False,
+    joins: Sequence[str] = (),
+) -> Model:
+    if isinstance(run, FileScorer | SavedRetriever):
+        return run
+    if not is_retrieval(local_copy(place := os.fspath(run))):
+        return FileScorer(SavedModel(place, assignments, trust_code=trust_code, joins=joins))
+    if joins:
+        raise UserError("Retrieval takes no --join here. For new items, train with --init-from.")
+    return SavedRetriever(place, assignments)
+
+
+def files_of(data: Place | Sequence[Place]) -> list[str]:
+    entries = data if isinstance(data, list | tuple) else [data]
+    if not all(isinstance(entry, str | os.PathLike) for entry in entries):
+        raise UserError("The data must be files. Save the rows first, as with to_parquet().")
+    return [os.fspath(entry) for entry in entries]  # type: ignore[arg-type]
+
+
+def for_json(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: for_json(x) for key, x in value.items()}
+    if isinstance(value, list):
+        return [*map(for_json, value)]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,232 @@
+"""Searching for a model's settings, on Optuna."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from recloom._io.files import LOCK, claim, write_text
+from recloom.artifact import layout
+from recloom.data.files import expand
+from recloom.data.pinning import pin
+from recloom.errors import UserError, positive_number, required
+from recloom.job.analysis.comparing import differences
+from recloom.job.analysis.intervals import Estimate, estimates
+from recloom.job.analysis.judged import JudgedRows
+from recloom.job.analysis.opening import Place, files_of, for_json
+from recloom.job.config.reading import read_config
+from recloom.job.config.stages import Config
+from recloom.job.forward import DIVERGED
+from recloom.job.importing import model_spec
+from recloom.job.metrics import better_way
+from recloom.job.report.page import write_report
+from recloom.job.retrieval.opening import spec_of
+from recloom.job.retrieval.session import retrieve
+from recloom.job.scoring.saved import SavedModel
+from recloom.job.training import session
+from recloom.job.training.fitting import PlainListener
+from recloom.job.training.job import TrainingJob
+from recloom.job.training.trials import Trial
+from recloom.train import Hook, Run
+
+JOURNAL, RESULT, BEST, _SCRATCH = "study.log", "tuning.json", "best", ".trial"
+_FORMAT = 2
+_HELD_OUT = 0.2  # Half of these rows choose, and the other half judge the winner.
+_FIRST_TRIALS = 5  # So many are neither pruned nor steered.
+
+
+class _Pruning(Hook):
+    def __init__(
+        self, trial: Any, value: Callable[[Mapping[str, float]], float], deadline: float
+    ) -> None:
+        self._trial, self._value, self._deadline, self._count = trial, value, deadline, 0
+
+    def on_step(self, run: Run) -> None:
+        if time.monotonic() > self._deadline:
+            raise required("optuna", "tune", "Tuning").TrialPruned("out of time")
+
+    def on_phase_end(self, run: Run) -> None:
+        if run.phase == "valid":
+            self._count += 1
+            self._trial.report(self._value(run.metrics), self._count)
+            if self._trial.should_prune():
+                raise required("optuna", "tune", "Tuning").TrialPruned("pruned")
+
+
+class Search:
+    """A setting that is not at its default is left as it is."""
+
+    def __init__(self, config: Config, out: Path, say: Callable[[str], object]) -> None:
+        self._optuna = required("optuna", "tune", "recloom tune")
+        if config.stream.enabled or config.sharding.workers > 1:
+            raise UserError("Tuning takes no stream and no workers. Tune on files, in one process.")
+        self._config, self._out, self._say = config, out, say
+        spec = spec_of(config) if config.is_retrieval else model_spec(config.model.name)
+        usual, own = Config().model_dump(), config.model_dump()
+        self._space = {
+            key: values
+            for key, values in spec.space.items()
+            for title, name in [key.split(".")]
+            if own[title][name] == usual[title][name]
+        }
+        if not self._space:
+            raise UserError(f"{config.model.name} has no setting left to search. Train it instead.")
+        self._metric = config.training.monitor
+        if config.is_retrieval:
+            name = "ndcg" if self._metric == "loss" else self._metric.partition("@")[0]
+            self._metric = f"{name}@{config.retrieval.k}"
+
+    def _value(self, metrics: Mapping[str, float]) -> float:
+        """Lower is better."""
+        key = next(x for x in metrics if self._metric in (x, x.rpartition("/")[2]))
+        return metrics[key] * (1 if better_way(key.rpartition("/")[2]) == "min" else -1)
+
+    def _train(
+        self, settings: Mapping[str, Any], folder: Path, trial: Trial | None
+    ) -> Mapping[str, float]:
+        shutil.rmtree(folder, ignore_errors=True)
+        config = read_config(None, (), settings, self._config.model_dump())
+        job = TrainingJob(config, folder, False, PlainListener(quiet=True, warns=trial is None))
+        job.is_quiet, job.trial = True, trial
+        if config.is_retrieval:
+            return retrieve(job).results[config.model.name]
+        return session.train(job).metrics
+
+    def _try(self, trial: Any, deadline: float) -> float:
+        # The first trial has the defaults, and always runs to its end.
+        is_first = not self._finished(trial.study)
+        space = {} if is_first else self._space
+        settings = {
+            k: json.loads(trial.suggest_categorical(k, [*map(json.dumps, x)]))
+            for k, x in space.items()
+        }
+        shared: dict[str, Any] = {"data.refit": False}
+        if self._config.data.valid_fraction == Config().data.valid_fraction:
+            shared["data.valid_fraction"] = _HELD_OUT
+        if not self._config.run.cache_gb:
+            shared |= {"run.cache_dir": str(self._out / layout.CACHE), "run.cache_gb": 1e6}
+        own = Trial([_Pruning(trial, self._value, float("inf") if is_first else deadline)])
+        folder, began = self._out / _SCRATCH, time.monotonic()
+        try:
+            value = self._value(self._train(settings | shared, folder, own))
+        except self._optuna.TrialPruned as reason:
+            self._say(f"Trial {trial.number}: {reason}.")
+            raise
+        except UserError as error:
+            if is_first or str(error) != DIVERGED:
+                raise
+            raise self._optuna.TrialPruned from None
+        judged = own.reserved
+        if not self._config.is_retrieval:
+            judged = JudgedRows(SavedModel(folder, announce=False), [judged])
+        found = {
+            "settings": settings,
+            "seconds": time.monotonic() - began,
+            "rows": len(judged.units),
+        }
+        trial.set_user_attr("found", found | {"reserved": estimates(judged)})
+        self._say(
+            f"Trial {trial.number}: {self._metric} {abs(value):.5f}, {settings or 'the defaults'}"
+        )
+        return value
+
+    def _finished(self, study: Any) -> list[Any]:
+        return list(study.get_trials(False, [self._optuna.trial.TrialState.COMPLETE]))
+
+    def _study(self) -> Any:
+        optuna, data = self._optuna, self._config.data
+        files = expand([*data.train, *data.valid, *(join.file for join in data.joins)])
+        asked = self._config.model_dump(
+            mode="json", exclude={"run": True, "data": {"train", "valid"}}
+        )
+        origin = {"format": _FORMAT, "config": asked, "data": [pin(x, None).digest for x in files]}
+        journal = optuna.storages.journal
+        # The folder has its own lock, and Optuna's would outlive a killed search.
+        path = str(self._out / JOURNAL)
+        Path(f"{path}.lock").unlink(missing_ok=True)
+        storage = journal.JournalStorage(journal.JournalFileBackend(path))
+        pruner = optuna.pruners.MedianPruner(_FIRST_TRIALS, n_warmup_steps=2)
+        study = optuna.create_study(
+            storage=storage, study_name="recloom", pruner=pruner, load_if_exists=True
+        )
+        known = study.user_attrs.get("origin", origin)
+        if known["format"] > _FORMAT:
+            raise UserError(
+                f"{self._out} has tuning format {known['format']}. Upgrade Recloom to use it."
+            )
+        if known != origin and self._finished(study):
+            raise UserError(
+                f"{self._out} is a search with other data or settings. Restore those, or "
+                "choose another --out."
+            )
+        study.set_user_attr("origin", origin)
+        seed = (self._config.training.seed + len(study.trials)) % 2**32
+        study.sampler = optuna.samplers.TPESampler(n_startup_trials=_FIRST_TRIALS, seed=seed)
+        return study
+
+    def run(self, minutes: float, trials: int | None) -> dict[str, Any]:
+        end, out = time.monotonic() + 60 * positive_number("minutes", minutes), self._out
+        if out.exists() and not (
+            out.is_dir() and ((out / JOURNAL).exists() or {x.name for x in out.iterdir()} <= {LOCK})
+        ):
+            raise UserError(f"{out} already exists, and is not a search. Choose another --out.")
+        out.mkdir(parents=True, exist_ok=True)
+        lock, level = claim(out), self._optuna.logging.get_verbosity()
+        self._optuna.logging.set_verbosity(self._optuna.logging.ERROR)
+        try:
+            study = self._study()
+            while not self._finished(study) or len(study.trials) < (trials or float("inf")):
+                # The winner is trained once more, and that must fit in the time too.
+                spare = (
+                    study.best_trial.user_attrs["found"]["seconds"] if self._finished(study) else 0
+                )
+                if spare and time.monotonic() + 1.5 * spare > end:
+                    break
+                study.optimize(lambda trial, left=end - spare: self._try(trial, left), 1)
+            return self._finish(study)
+        finally:
+            self._optuna.logging.set_verbosity(level)
+            for name in (_SCRATCH, layout.CACHE):
+                shutil.rmtree(out / name, ignore_errors=True)
+            lock.release()
+
+    def _finish(self, study: Any) -> dict[str, Any]:
+        first, best = (x.user_attrs["found"] for x in (self._finished(study)[0], study.best_trial))
+        self._say(f"Training trial {study.best_trial.number}'s settings as a run.")
+        self._train(best["settings"], scratch := self._out / _SCRATCH, None)
+        shutil.rmtree(self._out / BEST, ignore_errors=True)
+        write_report(scratch.rename(self._out / BEST))
+        a, b = ({key: Estimate(*x) for key, x in own["reserved"].items()} for own in (first, best))
+        result = {
+            "trials": len(study.trials),
+            "winner": study.best_trial.number,
+            "settings": best["settings"],
+        }
+        result |= {"rows": best["rows"], "comparison": differences(a, b)}
+        write_text(self._out / RESULT, json.dumps(for_json(result), indent=2) + "\n")
+        return result
+
+
+def tune(
+    data: Place | Sequence[Place],
+    labels: str | Sequence[str],
+    out: Place,
+    *,
+    minutes: float,
+    trials: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Do what `recloom tune` does, and give what its `--json` prints. `out/best` is then a run.
+
+    Args:
+        data: Files, folders, patterns or URLs.
+        labels: The column or columns to predict. For retrieval, give none, and set `data.user`.
+        minutes: The time that this call may take.
+        trials: The most that the search may have in all.
+        settings: Values by the keys that `--set` takes. These are not searched.
+    """
+    names = [labels] if isinstance(labels, str) else list(labels)
+    flags = {**(settings or {}), "data.train": files_of(data), "data.labels": names}
+    return Search(read_config(None, (), flags), Path(out), lambda text: None).run(minutes, trials)

@@ -1,0 +1,107 @@
+"""A bundle's dense graph, and the inputs that it takes. docs/shipping.md describes them."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from recloom.artifact import layout
+from recloom.artifact.manifest import damaged_error, is_bundle
+from recloom.artifact.stored import StoredModel
+from recloom.errors import UserError, required
+from recloom.features.encoder import Shape
+from recloom.features.rows import Rows
+from recloom.serving.tables import Array, Tables
+
+NOTES = "recloom"  # Under this key, the graph's metadata has the labels, the dim and the sequences.
+Inputs = dict[str, Array]
+
+
+def sequence_names(place: int, length: int) -> tuple[str, str]:
+    return f"sequence{place}_{length}", f"present{place}_{length}"
+
+
+def require_graph(stored: StoredModel) -> None:
+    folder = stored.folder
+    if not (is_bundle(folder) and (folder / layout.DENSE_GRAPH).is_file()):
+        raise UserError(
+            f"{folder} has no {layout.DENSE_GRAPH} to serve. With the onnx extra installed, export "
+            "its run again: recloom export RUN --out BUNDLE"
+        )
+
+
+def open_graph(stored: StoredModel) -> Any:
+    """The session has no threads of its own, so a fork cannot leave it waiting for them."""
+    require_graph(stored)
+    folder, runtime = stored.folder, required("onnxruntime", "serve", "Serving")
+    stored.manifest.verify(folder, [layout.DENSE_GRAPH])
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    # A pattern would be kept for each new count of rows.
+    options.enable_mem_pattern = False
+    content = (folder / layout.DENSE_GRAPH).read_bytes()
+    try:
+        return runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors have no closer base.
+        raise damaged_error(folder, error) from None
+
+
+class Graph:
+    """`labels` has each label's classes, if it has any."""
+
+    def __init__(self, stored: StoredModel, shape: Shape, pooling: str) -> None:
+        self._session, self._shape, self._is_mean = open_graph(stored), shape, pooling == "mean"
+        notes = json.loads(self._session.get_modelmeta().custom_metadata_map[NOTES])
+        self.labels: dict[str, list[str]] = notes["labels"]
+        self.tables, self._sequences = Tables(stored, shape, notes["dim"]), notes["sequences"]
+        self._names, dim = [entry.name for entry in self._session.get_inputs()], self.tables.dim
+        self._shapes: dict[str, tuple[int, ...]] = {
+            "numbers": (shape.numbers,),
+            "vectors": (len(shape.features), dim),
+        }
+        for place, length in self._sequences:
+            values, mask = sequence_names(place, length)
+            self._shapes |= {values: (length, dim), mask: (length,)}
+        self._shapes["ids"] = (shape.singles,)
+
+    def empty(self, count: int) -> Inputs:
+        return {
+            name: np.empty((count, *shape), np.int64 if name == "ids" else np.float32)
+            for name, shape in self._shapes.items()
+        }
+
+    def of_list(self, place: int, ids: Array, offsets: Array, weights: Any) -> Inputs:
+        """Give a list's pooled vectors, under "vectors", and any sequences that the model reads.
+
+        In a sequence, the first place pools all the ids that are too old for one of their own.
+        """
+        count, start = len(offsets) - 1, self.tables.starts[self._shape.singles + place]
+        owners = np.arange(count).repeat(offsets[1:] - offsets[:-1])
+
+        def pooled(bags: Array, total: int) -> tuple[Array, Array]:
+            sums, sizes = self.tables.pooled(start, ids, bags, total, weights)
+            return sums / np.maximum(sizes, 1)[:, None] if self._is_mean else sums, sizes
+
+        inputs = {"vectors": pooled(owners, count)[0]}
+        for length in (length for own, length in self._sequences if own == place):
+            steps = (length + np.arange(len(ids)) - offsets[owners + 1]).clip(0)
+            sums, sizes = pooled(owners * length + steps, count * length)
+            values, mask = sequence_names(place, length)
+            inputs |= {values: sums.reshape(count, length, -1), mask: sizes.reshape(count, -1) > 0}
+        return inputs
+
+    def inputs_of(self, rows: Rows) -> Inputs:
+        """This is the plain way, for rows that are already encoded."""
+        inputs, singles = self.empty(len(rows)), self._shape.singles
+        inputs["numbers"][:], inputs["ids"][:] = rows.dense, rows.ids
+        inputs["vectors"][:, :singles] = self.tables.rows(self.tables.starts[:singles], rows.ids)
+        for place, own in enumerate(rows.lists):
+            found = self.of_list(place, *own, rows.scales.get(place))
+            inputs["vectors"][:, singles + place] = found.pop("vectors")
+            for name, values in found.items():
+                inputs[name][:] = values
+        return inputs
+
+    def run(self, inputs: Inputs) -> Array:
+        scores: Array = self._session.run(["scores"], {x: inputs[x] for x in self._names})[0]
+        return scores

@@ -1,0 +1,196 @@
+"""Scoring raw rows with a bundle."""
+
+import functools
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pydantic import ConfigDict
+
+from recloom._native.lazy import prefer_plain
+from recloom.artifact.manifest import reading
+from recloom.artifact.mirror import local_copy
+from recloom.artifact.published import bundle_at, version_at
+from recloom.artifact.stored import StoredModel, not_a_ranker
+from recloom.data.chunk import BadRows, Chunk
+from recloom.data.formats.objects import table_of
+from recloom.data.names import respelt
+from recloom.errors import UserError
+from recloom.features.given_rows import as_paths, chunks_of
+from recloom.features.roles.catalog import Column
+from recloom.features.settings import AddedSettings, EncodingSettings
+from recloom.serving.fields import Block, UnusualCellError, fields_of
+from recloom.serving.graph import Graph, Inputs, require_graph
+from recloom.serving.tables import Array
+from recloom.serving.text_encoder import BundledEncoder
+
+_AT_ONCE = 1024
+
+
+class _Data(EncodingSettings, AddedSettings):
+    model_config = ConfigDict(extra="ignore")
+
+
+def open_bundle(path: str | os.PathLike[str]) -> tuple[StoredModel, str]:
+    """Give the bundle, and a path that will go on naming this very version."""
+    prefer_plain()
+    version = version_at(local_copy(place := os.fspath(path)))
+    return StoredModel(bundle_at(version)), place if "://" in place else str(version.resolve())
+
+
+def _in_context(row: int) -> str:
+    return "The context"
+
+
+class Scorer:
+    """A bundle, ready to score. It can be shared by threads, forked and pickled.
+
+        Scorer("bundle").score([{"item": "a12"}], context={"user": 7})  # {"click": array([0.31])}
+
+    Args:
+        path: A bundle from `recloom export`, or a folder of published versions. It may be a URL.
+        joins: Newer side tables, as `--join` takes them.
+
+    Attributes:
+        labels: What it predicts.
+        classes: For each multiclass label, the class of each column of its scores.
+        columns: Those that it needs,
+        optional: and those that a row may bring, which are users' histories.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, joins: Sequence[str | os.PathLike[str]] = ()
+    ) -> None:
+        (stored, self._path), self._joins = open_bundle(path), as_paths(joins)
+        if stored.manifest.kind != "ranking":
+            raise not_a_ranker(stored.folder)
+        require_graph(stored)
+        with reading(stored.folder):
+            config = tomllib.loads(stored.config_file().read_text("utf-8"))
+            columns = {name: Column.model_validate(x) for name, x in config["columns"].items()}
+            data = _Data.model_validate(config["data"])
+        encoders = functools.partial(BundledEncoder, stored)
+        self._own = own = stored.preprocessor(columns, data, encoders, self._joins)
+        self._graph = Graph(stored, own.encoder.shape, config["model"]["list_pooling"])
+        self._fields, self._spelling = (
+            fields_of(own.encoder, own.added, self._graph),
+            data.id_spelling,
+        )
+        self._tally = np.zeros((2, len(own.encoder.features)))
+        self.labels = list(self._graph.labels)
+        self.classes = {label: classes for label, classes in self._graph.labels.items() if classes}
+        self.columns = [name for name in columns if name in own.columns]
+        self.optional = own.optional
+        ends = np.cumsum([len(classes) or 1 for classes in self._graph.labels.values()]).tolist()
+        self._spans = {
+            label: slice(end - len(classes), end) if classes else end - 1
+            for (label, classes), end in zip(self._graph.labels.items(), ends, strict=True)
+        }
+        self._outputs, self._plans = ends[-1], dict[Any, tuple[Block, Block] | None]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy maps the same files."""
+        return functools.partial(type(self), joins=self._joins), (self._path,)
+
+    def score(
+        self, rows: Any, context: Mapping[str, Any] | None = None
+    ) -> dict[str, NDArray[np.float64]]:
+        """By label, each row's probability or, for regression, its amount.
+
+        Args:
+            rows: A list of dicts, which is quickest; a data frame; or any Arrow table or stream.
+            context: Values that every row has, unless it gives its own. They are encoded once.
+        """
+        if not isinstance(context := {} if context is None else context, Mapping):
+            raise UserError(f"The context must be a dict, got {type(context).__name__}.")
+        try:
+            try:
+                parts = list(self._of_dicts(rows, context))
+            except UnusualCellError:
+                parts = list(self._of_any(rows, context))
+        except BadRows as error:  # No row can be skipped here.
+            raise UserError(error.description) from None
+        scores = parts[0] if len(parts) == 1 else np.vstack([np.empty((0, self._outputs)), *parts])
+        return {label: scores[:, span] for label, span in self._spans.items()}
+
+    def unseen(self) -> dict[str, float]:
+        """By column, the share of the ids scored so far that have no row of their own."""
+        encoder = self._own.encoder
+        counts = zip(encoder.features.values(), *self._tally.tolist(), strict=True)
+        known = encoder.shape.early_rows
+        return {x.column: unseen / ids for x, ids, unseen in counts if ids and x.table in known}
+
+    def _plan(self, own: frozenset[Any], shared: frozenset[Any]) -> tuple[Block, Block] | None:
+        """Divide the fields between the context and the rows, if their names are all exact."""
+        if (own, shared) not in self._plans:
+            names, wanted = [*map(str, own | shared)], [*self.columns, *self._own.optional]
+            is_exact = {*self.columns} <= own | shared and respelt(names, wanted) == names
+            blocks = self._blocks(own) if is_exact else None
+            if len(self._plans) > 64 or len(names) > 10 * len(wanted) + 100:
+                self._plans = {}
+                return blocks
+            self._plans[own, shared] = blocks
+            return blocks
+        return self._plans.get((own, shared))
+
+    def _blocks(self, own: frozenset[Any]) -> tuple[Block, Block]:
+        singles = self._own.encoder.shape.singles
+        parts = ([x for x in self._fields if own.isdisjoint(x.reads) == y] for y in (True, False))
+        shared, of_rows = (Block(fields, self._graph, singles) for fields in parts)
+        return shared, of_rows
+
+    def _of_dicts(self, rows: Any, context: Mapping[str, Any]) -> Iterator[Array]:
+        if type(rows) is not list or {*map(type, rows)} != {dict}:
+            raise UnusualCellError
+        if (plan := self._plan(frozenset().union(*rows), frozenset(context))) is None:
+            raise UnusualCellError
+        shared, own = plan
+        if len(rows) == 1 and not context:
+            own.fill(
+                inputs := self._graph.empty(1), own.of_row(rows[0], "Row {}".format), self._tally
+            )
+            yield self._graph.run(inputs)
+            return
+        first = self._first(shared, shared.of_row(context, _in_context))
+        for start in range(0, len(rows), _AT_ONCE):
+            place = functools.partial(lambda first, row: f"Row {first + row}", start)
+            yield self._run(first, own, own.of_rows(rows[start : start + _AT_ONCE], context, place))
+
+    def _of_any(self, rows: Any, context: Mapping[str, Any]) -> Iterator[Array]:
+        wanted = [*self.columns, *self._own.optional]
+        if isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
+            rows, context = [{**context, **row} for row in rows], {}
+        table = table_of([context], wanted, self._spelling)
+        given = {name: table[name].combine_chunks() for name in table.column_names}
+        needed = [name for name in self.columns if name not in given]
+        for chunk in chunks_of(
+            rows, needed, [x for x in wanted if x not in needed], self._spelling
+        ):
+            cells = dict(zip(chunk.batch.schema.names, chunk.batch.columns, strict=True))
+            shared, own = self._blocks(frozenset(cells))
+            first = self._first(
+                shared,
+                shared.of_chunk(Chunk(pa.record_batch(given), _in_context))
+                if shared.fields
+                else np.empty((1, 0)),
+            )
+            for name in {
+                x for field in own.fields for x in field.reads
+            } & given.keys() - cells.keys():
+                cells[name] = given[name].take(np.zeros(len(chunk), np.int64))
+            packed = own.of_chunk(Chunk(pa.record_batch(cells), chunk.place))
+            for start in range(0, len(packed), _AT_ONCE):
+                yield self._run(first, own, packed[start : start + _AT_ONCE])
+
+    def _first(self, shared: Block, packed: Array) -> Inputs:
+        shared.fill(inputs := self._graph.empty(1), packed, self._tally)
+        return inputs
+
+    def _run(self, first: Inputs, own: Block, packed: Array) -> Array:
+        inputs = {name: values.repeat(len(packed), 0) for name, values in first.items()}
+        own.fill(inputs, packed, self._tally)
+        return self._graph.run(inputs)

@@ -1,0 +1,179 @@
+"""Recloom's models as scikit-learn estimators. This module needs scikit-learn."""
+
+import numbers
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_consistent_length, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import (
+    _check_sample_weight,
+    check_array,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
+
+from recloom.data.formats.objects import batches_of, column_of
+from recloom.job import fit
+from recloom.models.catalog import DEFAULT_MODEL
+
+__all__ = ["RecloomClassifier", "RecloomRegressor"]
+
+_LABEL, _WEIGHT = "recloom_label", "recloom_weight"
+
+
+class _Estimator(BaseEstimator):  # type: ignore[misc]
+    def __init__(
+        self,
+        model: str = DEFAULT_MODEL,
+        *,
+        dim: int | str = "auto",
+        epochs: int | str = "auto",
+        lr: float | str = "auto",
+        sparse_lr: float | str = "auto",
+        settings: dict[str, Any] | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.model, self.dim, self.epochs, self.lr, self.sparse_lr = (
+            model,
+            dim,
+            epochs,
+            lr,
+            sparse_lr,
+        )
+        self.settings, self.random_state, self.verbose = settings, random_state, verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        return tags
+
+    def _table(self, rows: Any, reset: bool) -> pa.Table:
+        """A frame keeps its types and its names. An array's columns are x0, x1 and so on."""
+        if not hasattr(rows, "columns"):
+            rows = validate_data(self, rows, reset=reset, dtype=None, ensure_all_finite="allow-nan")
+            is_plain = rows.dtype.kind in "biuf"
+            columns = [
+                pa.array(x.astype(np.float64) if x.dtype.kind == "f" else x.astype(np.int64))
+                if is_plain
+                else column_of(x.tolist())
+                for x in rows.T
+            ]
+        else:
+            validate_data(self, rows, reset=reset, skip_check_array=True)
+            rows = rows.reset_index(drop=True) if hasattr(rows, "iloc") else rows
+            table = pa.Table.from_batches(list(batches_of(rows)))
+            if (
+                hasattr(rows, "iloc") and all(isinstance(x, str) for x in rows.columns)
+            ) or not hasattr(rows, "iloc"):
+                return table
+            columns = table.columns
+        names = getattr(self, "feature_names_in_", [f"x{n}" for n in range(len(columns))])
+        return pa.table(columns, list(names))
+
+    def _fit(
+        self, table: pa.Table, labels: NDArray[Any], weights: Any, label: dict[str, Any]
+    ) -> Self:
+        check_consistent_length(np.empty(len(table)), labels)
+        if len(table) < 2:
+            raise ValueError(f"There is {len(table)} sample, and a model needs more.")
+        seed = self.random_state
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        settings: dict[str, Any] = {
+            "model.name": self.model,
+            "model.dim": self.dim,
+            "training.epochs": self.epochs,
+        }
+        settings |= {
+            "training.lr": self.lr,
+            "training.sparse_lr": self.sparse_lr,
+            "training.seed": seed,
+        }
+        settings = {
+            key: x.item() if isinstance(x, np.generic) else x for key, x in settings.items()
+        }
+        # The rows are not worth a place in the cache, as each fold has others.
+        settings |= {"run.cache_gb": 0, **{f"labels.{_LABEL}.{key}": x for key, x in label.items()}}
+        table = table.append_column(_LABEL, pa.array(labels))
+        if weights is not None:
+            weights = _check_sample_weight(weights, labels, np.float64, ensure_non_negative=True)
+            table, settings["data.weight"] = (
+                table.append_column(_WEIGHT, pa.array(weights)),
+                _WEIGHT,
+            )
+        with tempfile.TemporaryDirectory(prefix="recloom-") as scratch, warnings.catch_warnings():
+            if not self.verbose:
+                warnings.simplefilter("ignore", UserWarning)
+            given = settings | (self.settings or {})
+            self.scorer_ = fit(
+                table, _LABEL, Path(scratch, "run"), settings=given, quiet=not self.verbose
+            )
+        metrics = self.scorer_.validation_metrics.items()
+        self.validation_metrics_ = {key.removeprefix(f"{_LABEL}/"): x for key, x in metrics}
+        return self
+
+    def _scores(self, rows: Any) -> NDArray[np.float64]:
+        check_is_fitted(self)
+        return self.scorer_.score(self._table(rows, reset=False))[_LABEL]
+
+    def _labels(self, y: Any) -> NDArray[Any]:
+        if y is None:
+            raise ValueError("fit requires y to be passed, but the target y is None.")
+        labels: NDArray[Any] = column_or_1d(
+            check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True
+        )
+        return labels
+
+
+class RecloomClassifier(ClassifierMixin, _Estimator):  # type: ignore[misc]
+    """Learns two or more classes from raw columns: ids, numbers, times, lists and text.
+
+    Args:
+        model: As `--model` takes it.
+        dim, epochs, lr, sparse_lr: The settings of these names.
+        settings: Any others, by the keys that `--set` takes.
+        random_state: The seed of training.
+        verbose: Show progress and warnings.
+
+    Attributes:
+        scorer_: The trained model, as a `recloom.job.Scorer`.
+        validation_metrics_: Those of the rows that training held out.
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        table, labels = self._table(X, reset=True), self._labels(y)
+        check_classification_targets(labels)
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        if (count := len(self.classes_)) < 2:
+            raise ValueError("y has only one class, and a classifier needs two or more.")
+        classes = {"kind": "multiclass", "classes": [*map(str, range(count))]}
+        return self._fit(table, codes, sample_weight, classes if count > 2 else {"kind": "binary"})
+
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        scores = self._scores(X)
+        return scores if scores.ndim == 2 else np.column_stack([1 - scores, scores])
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        likeliest = self.predict_proba(X).argmax(1)
+        classes: NDArray[Any] = self.classes_[likeliest]
+        return classes
+
+
+class RecloomRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
+    """Learns an amount from raw columns. Its arguments are as for `RecloomClassifier`."""
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        table, labels = self._table(X, reset=True), self._labels(y).astype(np.float64)
+        return self._fit(table, labels, sample_weight, {"kind": "regression"})
+
+    def predict(self, X: Any) -> NDArray[np.float64]:
+        return self._scores(X)
