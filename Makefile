@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-gpu-kernels test-oldest-triton test-lowest gpu lint generated peers bench
+.PHONY: demo test test-slow test-gpu-kernels test-oldest-triton test-lowest gpu lint generated peers bench
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,7 +23,10 @@ demo: .venv/installed
 
 # With more threads than cores, OpenMP's spinning would starve the other worker.
 test: .venv/installed
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=worksteal -m "not slow"
+
+test-slow: .venv/installed
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=worksteal -m slow
 
 # On a GPU if there is one, and otherwise in Triton's interpreter.
 test-gpu-kernels: .venv/installed
@@ -65,6 +68,7 @@ peers: .venv/peers
 # DATA names a folder of data sets, and adds the benchmarks on real data.
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.embedding
+	$(BIN)/python -m benchmarks.dynamic
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.metrics
 	$(BIN)/python -m benchmarks.loop
@@ -75,5 +79,7 @@ bench: .venv/peers
 	$(BIN)/python -m benchmarks.workload $(if $(DATA),"$(DATA)")
 	$(BIN)/python -m benchmarks.recording $(if $(DATA),"$(DATA)")
 	$(if $(DATA),$(PIP) vowpalwabbit polars lightgbm && $(BIN)/python -m benchmarks.race "$(DATA)")
+	$(if $(DATA),$(PIP) catboost implicit && $(BIN)/python -m benchmarks.retrieval "$(DATA)")
+	$(foreach name,$(if $(DATA),content stream serving explain),$(BIN)/python -m benchmarks.$(name) "$(DATA)" &&) true
 	$(if $(DATA),$(BIN)/python -m benchmarks.quality "$(DATA)")
 	$(if $(DATA),$(BIN)/python -m benchmarks.shipping "$(DATA)")

@@ -5,6 +5,7 @@ import inspect
 import re
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import tomli_w
 import typer
@@ -15,18 +16,23 @@ from recloom.embedding import SparseOptimizer
 from recloom.features.roles.catalog import ROLES, Column
 from recloom.job.config.stages import SECTIONS
 from recloom.models.catalog import DEFAULT_MODEL, MODELS
+from recloom.models.retrieval.catalog import RETRIEVERS
+from recloom.serving.http.app import application
 from recloom.tasks.catalog import TASKS, Label
 from recloom.train import Hook
 from recloom.train.state import LastBatch
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = "embedding errors job metrics models profiler sharding train train.schedules workload"
+PACKAGES += " serving sklearn"
 EXTENDED = Hook, SparseOptimizer
 MADE_BY_RECLOOM = "Plan", "Run", "ShardedModel"  # their constructors are not public
 INTERNAL = "Metric.value", "Run.claim", "Run.process_group", "Schedule.stage"
+INTERNAL += "Blend.combined", "Tracker.combined"
 ATTRIBUTES = {  # of instances, which the docs name
     "EmbeddingCollection": "features operator",
     "Profiler": "traces",
+    "Scorer": "classes columns labels",
     "ShardedModel": "module plan",
 }
 
@@ -48,6 +54,10 @@ def _models():
     return _table(["`--model`", "Class", "Adds", "Paper"], map(row, MODELS.values()))
 
 
+def _retrievers():
+    return _table(["`--model`", "Is"], ((f"`{x.name}`", x.summary) for x in RETRIEVERS.values()))
+
+
 def _roles():
     rows = ((f"`{x.name}`", x.inferred_for, x.becomes) for x in ROLES.values())
     return _table(["Role", "Inferred for", "Becomes"], rows)
@@ -63,7 +73,7 @@ def _tasks():
 
 def page_with_lists(name):
     """The page, with a fresh table below each comment that names a catalog."""
-    tables = {"models": _models, "roles": _roles, "tasks": _tasks}
+    tables = {"models": _models, "roles": _roles, "tasks": _tasks, "retrievers": _retrievers}
 
     def filled(match):
         return "\n".join([match[1], "", *tables[match[2]](), ""])
@@ -101,6 +111,8 @@ def surface():
         module = importlib.import_module(f"recloom.{package}")
         for name in module.__all__:
             lines += _described(f"{package}.{name}", getattr(module, name))
+    lines += ["job.Scorer.validation_metrics", "RECLOOM_TOKEN"]
+    lines += [f"HTTP {route.path}" for route in application(Mock(), "", 1, 1).routes]
     lines += [f"train.Run.last_batch.{name}" for name in LastBatch._fields]
     for name, command in typer.main.get_command(app).commands.items():
         for parameter in command.params:
@@ -123,7 +135,11 @@ def _described(path, value):
     inherited = {name for base in bases for name in dir(base)} - {"forward"}
     names = {name for base in own for name in vars(base)} - inherited
     for name in sorted(names.union(ATTRIBUTES.get(value.__name__, "").split())):
-        if not name.startswith("_") and f"{value.__name__}.{name}" not in INTERNAL:
+        if (
+            not name.startswith("_")
+            and not name.endswith("_request")
+            and f"{value.__name__}.{name}" not in INTERNAL
+        ):
             member = getattr(value, name, None)
             lines.append(f"{path}.{name}{_signature(member) if inspect.isroutine(member) else ''}")
     return lines
@@ -147,7 +163,7 @@ def grown_surface():
 FILES = {
     **{
         name: partial(page_with_lists, name)
-        for name in ("docs/data.md", "docs/labels.md", "docs/models.md")
+        for name in ("docs/data.md", "docs/labels.md", "docs/models.md", "docs/retrieval.md")
     },
     "docs/settings.md": settings_page,
     "docs/speed.svg": chart,

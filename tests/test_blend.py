@@ -18,7 +18,7 @@ from recloom.models.trees import kernels, statistics
 from recloom.models.trees.boosting import Examples, fit_forest
 from recloom.models.trees.forest import Forest
 from recloom.tasks.catalog import Label
-from recloom.tasks.objective import Objective
+from recloom.tasks.objective import Objective, RowsLoss
 
 seeds = st.integers(0, 1000)
 
@@ -26,7 +26,7 @@ seeds = st.integers(0, 1000)
 def loss_of(labels, kind="binary", weights=None):
     labels = torch.tensor(labels, dtype=torch.float32).view(len(labels), -1)
     tasks = [Label(kind=kind).task(str(place)) for place in range(labels.shape[1])]
-    return Objective(tasks, [(0, 1)] * len(tasks)).of_rows(labels, weights)
+    return RowsLoss(Objective(tasks, [(0, 1)] * len(tasks)), labels, weights, None)
 
 
 @given(st.integers(0, 70), st.integers(1, 19), st.integers(1, 3), st.sampled_from([4, 8, 19, 32]))

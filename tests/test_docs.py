@@ -43,7 +43,9 @@ def beside_clicks(log, tmp_path, monkeypatch):
 
 
 @pages_with("python")
-def test_python(page, beside_clicks):
+def test_python(page, recloom, beside_clicks):
+    for line in commands(page) if page.name in ("analysis.md", "serving.md") else ():
+        recloom(*shlex.split(line))
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
 
 
@@ -59,7 +61,11 @@ def commands(page):
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if commands(p) and p.name not in ("gpu.md", TUTORIAL.name)],
+    [
+        p
+        for p in PAGES
+        if commands(p) and p.name not in ("analysis.md", "gpu.md", "serving.md", TUTORIAL.name)
+    ],
     ids=lambda page: page.name,
 )
 def test_commands(page, recloom, beside_clicks, tmp_path):
@@ -84,6 +90,7 @@ def test_the_tutorial(recloom, tmp_path, monkeypatch):
     assert [*measured] == pytest.approx([*map(float, stated)], abs=0.03)
 
 
+@pytest.mark.slow
 def test_each_extension_is_one_file_and_one_line(tmp_path):
     page, source = ROOT / "docs/extending.md", tmp_path / "recloom"
     shutil.copytree(ROOT / "src/recloom", source)
@@ -107,6 +114,7 @@ def test_each_extension_is_one_file_and_one_line(tmp_path):
         assert re.search(rf"ships\w*\[{name}\] PASSED", result.stdout)
 
 
+@pytest.mark.slow
 def test_the_sharded_example(tmp_path):
     [script] = blocks(ROOT / "docs/sharding.md", "py")
     (tmp_path / "script.py").write_text(script, "utf-8")

@@ -53,7 +53,7 @@ def members(tree):
     stores = (node for node in nodes(tree, ast.Attribute) if isinstance(node.ctx, ast.Store))
     names = {node.attr for node in stores if is_own(node)}
     for statement in (each for kind in nodes(tree, ast.ClassDef) for each in kind.body):
-        if isinstance(statement, ast.FunctionDef):
+        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
             names.add(statement.name)
         elif isinstance(statement, ast.Assign | ast.AnnAssign):
             names |= {x.id for x in nodes(statement, ast.Name) if isinstance(x.ctx, ast.Store)}

@@ -13,7 +13,6 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import (
-    _check_sample_weight,
     check_array,
     check_is_fitted,
     column_or_1d,
@@ -26,6 +25,7 @@ from recloom.models.catalog import DEFAULT_MODEL
 
 __all__ = ["RecloomClassifier", "RecloomRegressor"]
 
+_FEW_ROWS = 50  # Fewer cannot spare any, so they also validate.
 _LABEL, _WEIGHT = "recloom_label", "recloom_weight"
 
 
@@ -105,7 +105,13 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         settings |= {"run.cache_gb": 0, **{f"labels.{_LABEL}.{key}": x for key, x in label.items()}}
         table = table.append_column(_LABEL, pa.array(labels))
         if weights is not None:
-            weights = _check_sample_weight(weights, labels, np.float64, ensure_non_negative=True)
+            weights = np.asarray(weights, np.float64)
+            if weights.shape != labels.shape or not (weights >= 0).all() or not weights.any():
+                raise ValueError(
+                    "sample_weight needs a weight of 0 or more for each row, not all zero."
+                )
+            if label["kind"] != "regression" and len(np.unique(labels[weights > 0])) < 2:
+                raise ValueError("Only one class has any weight, and a classifier needs two.")
             table, settings["data.weight"] = (
                 table.append_column(_WEIGHT, pa.array(weights)),
                 _WEIGHT,
@@ -113,9 +119,15 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         with tempfile.TemporaryDirectory(prefix="recloom-") as scratch, warnings.catch_warnings():
             if not self.verbose:
                 warnings.simplefilter("ignore", UserWarning)
+            valid = table if len(table) < _FEW_ROWS else None
             given = settings | (self.settings or {})
             self.scorer_ = fit(
-                table, _LABEL, Path(scratch, "run"), settings=given, quiet=not self.verbose
+                table,
+                _LABEL,
+                Path(scratch, "run"),
+                valid=valid,
+                settings=given,
+                quiet=not self.verbose,
             )
         metrics = self.scorer_.validation_metrics.items()
         self.validation_metrics_ = {key.removeprefix(f"{_LABEL}/"): x for key, x in metrics}

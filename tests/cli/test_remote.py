@@ -18,6 +18,8 @@ from recloom.job import Scorer
 
 JOB = "--label=click", "--model=lr", "--set=run.cache_gb=0"
 
+pytestmark = pytest.mark.slow
+
 
 class Store:
     """Lists three objects to a page, counts the bytes that it serves, and can cut a reply short."""

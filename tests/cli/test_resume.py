@@ -125,6 +125,7 @@ def finished(files, whole, tmp_path):
     return shutil.copytree(files / "whole", tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_kill_9_again_and_again(recloom, files, whole, start, tmp_path):
     rng, run = random.Random(0), tmp_path / "run"
     places = [("encoding", 1), ("step", rng.randrange(7)), ("save", rng.randrange(1, 40))]
@@ -145,6 +146,7 @@ def test_kill_9_again_and_again(recloom, files, whole, start, tmp_path):
 
 
 @pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_a_signal_saves_and_prints_the_command_that_resumes(
     recloom, files, whole, start, tmp_path, kind
 ):
@@ -156,6 +158,7 @@ def test_a_signal_saves_and_prints_the_command_that_resumes(
     assert outcome(recloom, files, run) == whole
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_and_a_second_ctrl_c_stops_at_once(recloom, start, tmp_path):
     process = start(tmp_path, "step", 10)
     assert "Another run is writing" in recloom("train", "--resume", "--out", tmp_path, code=2).err

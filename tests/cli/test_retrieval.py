@@ -16,7 +16,12 @@ from recloom.models.retrieval.catalog import RETRIEVERS
 from recloom.serving import Recommender
 
 EVENTS = "--user=user", "--item=item", "--time=time"
-QUICK = "--epochs=3", "--set=model.dim=16", "--set=training.lr=0.02", "--set=training.sparse_lr=0.3"
+QUICK = (
+    "--set=training.epochs=3",
+    "--set=model.dim=16",
+    "--set=training.lr=0.02",
+    "--set=training.sparse_lr=0.3",
+)
 
 
 @pytest.fixture(scope="module")
@@ -166,6 +171,7 @@ def test_a_resumed_run_equals_a_whole_one(recloom, folder, top, tmp_path):
     pd.testing.assert_frame_equal(top(tmp_path / "run"), top(folder / "run"))
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_too(recloom, folder, tmp_path):
     options = *EVENTS, *QUICK, "--model=sasrec", "--set=retrieval.valid_after=5"
     command = [sys.executable, "-m", "recloom", "train", folder / "events.csv", *options]

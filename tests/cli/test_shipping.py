@@ -18,7 +18,7 @@ import torch
 from recloom.errors import UserError
 from recloom.job import Scorer, fit
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "score_onnx.py"
+EXAMPLE = Path(__file__).parents[1] / "compatibility/score_onnx.py"
 OWN_MODEL = """
 import torch
 
@@ -66,6 +66,7 @@ def matrix(scores):
         ("own_model:Wide", []),
     ],
 )
+@pytest.mark.slow
 def test_onnx_agrees_at_any_batch_size(recloom, rows, tmp_path, monkeypatch, model, options):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
@@ -111,6 +112,7 @@ def test_a_bundle_stands_in_for_its_run(recloom, run, files, tmp_path):
     assert sizes[0] > sizes[1] > sizes[2]
     assert {path.name for path in bundle.iterdir()} == {
         "bundle.json", "config.toml", "encoder.json", "model.safetensors", "vocabularies.parquet",
+        "dense.onnx", "typical.npz",
     }  # fmt: skip
     assert str(files) not in (bundle / "config.toml").read_text()
     assert "already exists" in recloom("export", run, "--out", bundle, code=2).err
@@ -126,7 +128,7 @@ def test_a_failed_export_leaves_nothing(recloom, run, tmp_path, monkeypatch):
         patch.setattr("recloom.models.Blend.forward", lambda _, x, ids: x * torch.ones(len(x), 2))
         assert "only one batch size" in recloom(*command, "--onnx", code=2).err
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert "pip install onnxscript" in recloom(*command, "--onnx", code=2).err
+    assert "recloom[onnx]" in recloom(*command, "--onnx", code=2).err
     monkeypatch.setattr("recloom.models.Blend.eval", lambda model: model)  # dropout stays on
     assert "scores differently" in recloom(*command, code=2).err
     assert not list(tmp_path.iterdir())
@@ -174,7 +176,7 @@ def test_predict_keeps_columns_as_they_were(recloom, run, tmp_path):
     out = tmp_path / "s.parquet"
     result = recloom("predict", run, tmp_path / "a", "--out", out, "--keep=key", "--keep=note")
     assert pq.read_table(out).select(["key", "note"]) == kept
-    assert "Unseen ids: user_id 50.0%, tags 0.0%" in result.err
+    assert "Unseen ids: tags 0.0%, user_id 50.0%" in result.err
 
 
 def test_a_run_exports_without_its_data(recloom, files, tmp_path):

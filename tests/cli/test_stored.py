@@ -22,6 +22,7 @@ from recloom.features.encoder import Encoder
 from recloom.job import Scorer, fit
 from recloom.job.metrics import JobMetrics
 from recloom.metrics import MetricSet, Task
+from recloom.tasks.catalog import Label
 
 
 @pytest.fixture(scope="module")
@@ -262,11 +263,12 @@ def test_a_forked_child_can_score(tmp_path):
 
 def test_training_metrics_go_on_from_the_single_set_of_format_1():
     names, options = ["auc", "logloss"], {"window": 99, "lifetime": False}
+    wanted = {Label().task("y"): names}
     batch = {"y": torch.rand(20)}, {"y": torch.arange(20.0) % 2}
-    single, split = MetricSet([Task("y", names)], **options), JobMetrics({"y": names}, **options)
+    single, split = MetricSet([Task("y", names)], **options), JobMetrics(wanted, **options)
     single.update(*batch)
     split.load_state_dict(single.state_dict())
-    again = JobMetrics({"y": names}, **options)
+    again = JobMetrics(wanted, **options)
     again.load_state_dict(split.state_dict())
     assert again.compute() == single.compute()
     again.reset()

@@ -10,6 +10,8 @@ import torch
 
 from recloom.models.catalog import MODELS
 
+pytestmark = pytest.mark.slow
+
 
 def on_stand_in(*arguments, code=0):
     done = subprocess.run(

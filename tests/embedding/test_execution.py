@@ -145,6 +145,7 @@ def compiles(setup="", half="torch.float16", **environment):
     return result.stdout.split()
 
 
+@pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_a_damaged_cache_is_survived(tmp_path):
     assert compiles(NUMBA_CACHE_DIR=tmp_path) == ["True", "True"]
     assert compiles(NUMBA_CACHE_DIR=tmp_path) == ["False", "False"]
@@ -153,12 +154,14 @@ def test_a_second_process_compiles_nothing_and_a_damaged_cache_is_survived(tmp_p
     assert compiles(NUMBA_CACHE_DIR=tmp_path) == ["True", "True"]
 
 
+@pytest.mark.slow
 def test_with_nowhere_to_write():
     # Permissions do not bind root, so Numba is told that it has no writable folder.
     setup = "numba.core.caching.CacheImpl._locator_classes = []"
     assert compiles(setup, XDG_CACHE_HOME=os.devnull, NUMBA_CACHE_DIR="") == ["True", "True"]
 
 
+@pytest.mark.slow
 def test_on_a_processor_with_only_baseline_vectors(tmp_path):
     options = {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": tmp_path}
     assert compiles(half="torch.float32", **options) == ["True", "True"]

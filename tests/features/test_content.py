@@ -112,6 +112,7 @@ def encoder():
     return name
 
 
+@pytest.mark.slow
 def test_an_encoder_runs_once_for_each_text_and_ships_without_torch(
     recloom, encoder, tmp_path, monkeypatch
 ):

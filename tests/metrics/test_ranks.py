@@ -23,6 +23,8 @@ SETTINGS = {"window": 130, "bins": 24}
 # Each step's rows are cut into three parts. The middle rank never has any, and the last ends early.
 STEPS = [[0, 40, 40, 100], [100, 110, 110, 190], [190, 300, 300, 300]]
 
+pytestmark = pytest.mark.slow
+
 
 def scenarios(rank):
     results = {}

@@ -153,6 +153,7 @@ def test_an_export_without_the_extra_succeeds_and_says_so(recloom, folder, tmp_p
     assert job.Scorer(tmp_path / "bundle").labels == ["click", "action"]
 
 
+@pytest.mark.slow
 def test_the_slim_install_scores_alike_in_a_fresh_environment(folder, frame, scorers, tmp_path):
     venv.create(tmp_path, symlinks=True)
     python = tmp_path / "bin/python"
@@ -170,3 +171,10 @@ def test_the_slim_install_scores_alike_in_a_fresh_environment(folder, frame, sco
         np.testing.assert_allclose(json.loads(found), scorers[0].score(rows)["click"], atol=1e-5)
     command = [tmp_path / "bin/recloom", "evaluate", folder / "bundle", folder / "rows.csv"]
     assert "only serves" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_the_example(folder, frame, scorers):
+    command = sys.executable, ROOT / "examples/score_csv.py", folder / "bundle", folder / "rows.csv"
+    lines = subprocess.check_output(command, text=True, timeout=60).splitlines()[1:]
+    found = [float(line.partition(",")[0]) for line in lines]
+    np.testing.assert_allclose(found, scorers[0].score(frame)["click"], atol=1e-5)

@@ -37,6 +37,8 @@ class Wait(Hook):
                 time.sleep(0.02)
 """
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory, log):

@@ -14,6 +14,8 @@ from recloom.job.config.reading import read_config
 from recloom.job.training.encoding import encode
 from recloom.job.training.inputs import open_inputs
 
+pytestmark = pytest.mark.slow
+
 
 class InTurn:
     """A team in one process. As between hosts, all that passes between ranks is copied."""

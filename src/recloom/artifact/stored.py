@@ -37,9 +37,10 @@ class StoredModel:
         ).read(folder)
         self.bits = self.manifest.bits if isinstance(self.manifest, BundleManifest) else None
         if isinstance(self.manifest, BundleManifest):
-            # Scoring does not need the graph, so that may have been removed.
-            graph = [path.name for path in folder.glob(f"{layout.ONNX}*")]
-            self.manifest.verify(folder, [layout.CONFIG, layout.WEIGHTS, *graph])
+            # Not every use needs these, so they may have been removed.
+            patterns = f"{layout.ONNX}*", layout.DENSE_GRAPH, layout.TYPICAL
+            others = [path.name for pattern in patterns for path in folder.glob(pattern)]
+            self.manifest.verify(folder, [layout.CONFIG, layout.WEIGHTS, *others])
 
     def config_file(self) -> Path:
         return self.folder / layout.CONFIG

@@ -8,6 +8,7 @@ from recloom._io.files import atomic
 from recloom.errors import UserError
 
 LABEL = "liked"
+EVENTS = {"user": "userId", "item": "movieId", "time": "timestamp"}
 CREDIT = (
     "MovieLens ratings by GroupLens Research, University of Minnesota (Harper and Konstan, 2015), "
     "from the R package dslabs. 'liked' is a rating of 4 or more."

@@ -1,4 +1,4 @@
-"""A bundle's dense graph, and the inputs that it takes. docs/shipping.md describes them."""
+"""A bundle's dense graph, and the inputs that it takes."""
 
 import json
 from typing import Any
@@ -34,7 +34,6 @@ def open_graph(stored: StoredModel) -> Any:
     """The session has no threads of its own, so a fork cannot leave it waiting for them."""
     require_graph(stored)
     folder, runtime = stored.folder, required("onnxruntime", "serve", "Serving")
-    stored.manifest.verify(folder, [layout.DENSE_GRAPH])
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     # A pattern would be kept for each new count of rows.

@@ -31,7 +31,6 @@ from recloom.job.config.continuing import scoring_config
 from recloom.job.config.stages import ScoringConfig
 from recloom.job.forward import measure, outputs_of
 from recloom.job.importing import is_import_path, users_object
-from recloom.job.metrics import build_metrics
 from recloom.job.model import build_model, dense_shapes, table_dim
 from recloom.job.text_encoder import PretrainedEncoder
 from recloom.models.catalog import MODELS
@@ -142,6 +141,8 @@ class SavedModel:
             )
 
     def evaluate(self, parts: Iterable[Rows]) -> dict[str, float]:
+        from recloom.job.metrics import build_metrics  # Scoring alone starts sooner without it.
+
         self.import_metrics()
         metrics, count = build_metrics(self.config), 0
         for batch in (batch for rows in parts for batch in self.batches(rows)):
