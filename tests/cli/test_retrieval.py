@@ -63,7 +63,7 @@ def test_every_model_learns_exports_and_serves(name, recloom, folder, top, tmp_p
     recloom("export", run, "--out", bundle, "--onnx")
     session = onnxruntime.InferenceSession(bundle / "model.onnx")
     assert session.run(None, {"history": np.array([[-1, 3, 4]])})[0].shape == (1, 60)
-    (tmp_path / "new.csv").write_text("user,item,time\nnew,i4,2\nnew,i3,1\nnew,unknown,3\n")
+    (tmp_path / "new.csv").write_text("user,item,time\nnew,i4,2\nnew,i3,1\nnew,unknown,3\n,,\n")
     expected = top(run, tmp_path / "new.csv")
     items, scores = zip(*Recommender(bundle).recommend(["i3", "i4"]), strict=True)
     assert list(items) == list(expected.item)
@@ -95,6 +95,8 @@ def test_seen_allowed_and_denied_items(folder, events, top, tmp_path):
     (tmp_path / "deny.txt").write_text("i2\ni7\n")
     lists = "--allow", tmp_path / "allow.csv", "--deny", tmp_path / "deny.txt"
     assert set(top(folder / "run", *lists).item) == {"i1", "i3"}
+    (tmp_path / "deny.txt").write_text("item\n")
+    pd.testing.assert_frame_equal(top(folder / "run", *lists[2:]), found)
     approximate = top(folder / "run", "--approximate")
     assert len(approximate.merge(found, on=["user", "item"])) > 2950
 
@@ -136,6 +138,11 @@ def test_a_ranker_reorders_the_candidates(recloom, folder, events, top, tmp_path
     assert [x for x, _ in served] == list(found.query("user == 'u5'").item)
     assert all(int(x[1:]) % 2 == 0 for x, _ in both.recommend(["i1"], 3))
     assert both.recommend(["i1"], allow=[]) == []
+    (tmp_path / "new.csv").write_text("user,item,time\na,i1,1\nb,i2,1\nb,i4,2\n")
+    found = top(folder / "run", tmp_path / "new.csv", "--rank-with", tmp_path / "r").query(
+        "user == 'b'"
+    )
+    np.testing.assert_allclose([x for _, x in both.recommend(["i2", "i4"])], found.score, atol=1e-5)
 
 
 def test_attributes_place_a_new_item_and_a_new_user(recloom, events, tmp_path):
@@ -162,6 +169,9 @@ def test_the_next_day_adds_users_and_items(recloom, folder, top, tmp_path):
     found = top(tmp_path / "run", "--top=61")
     assert found.user.nunique() == 340
     assert "new" in set(found.item)
+    # Only the new users validate, and they are all alike.
+    results = json.loads((tmp_path / "run/best.json").read_text())["results"]
+    assert results["popular"]["recall@10"] in (0, 1)
 
 
 def test_a_resumed_run_equals_a_whole_one(recloom, folder, top, tmp_path):

@@ -191,3 +191,17 @@ def test_slow_input_is_not_kept_waiting_and_half_a_line_is(folder, tmp_path, kin
         job.send_signal(signal.SIGTERM)
         assert job.wait(60) == 143, job.stderr.read()
     assert scores(run)["y_target"].tolist() == pd.read_csv(folder / "all.csv")["y"].tolist()
+
+
+def test_a_pinned_version_is_used_and_is_not_pruned(recloom, frame, tmp_path):
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    (versions := tmp_path / "versions").mkdir()
+    (versions / "PINNED").write_text("2\n")
+    settings = f"publish_rows={len(frame) // 8}", "deltas=2", "keep_bundles=1"
+    options = *JOB, "--model=lr", *(f"--set=stream.{x}" for x in settings)
+    recloom(
+        "train", tmp_path / "rows.csv", *options, "--publish", versions, "--out", tmp_path / "run"
+    )
+    assert not (versions / "00000003").exists()
+    pinned, second = (Scorer(x).score(frame)["y"] for x in (versions, versions / "00000002"))
+    assert pinned.tolist() == second.tolist()

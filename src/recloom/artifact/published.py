@@ -42,6 +42,14 @@ def versions_in(folder: Path) -> list[Path]:
     return sorted(filter(_is_version, found), key=lambda path: int(path.name))
 
 
+def pinned_in(folder: Path) -> Path | None:
+    """Give the version that is pinned. If the file holds no number, give the file itself."""
+    with contextlib.suppress(FileNotFoundError):
+        if name := (folder / layout.PINNED).read_text("utf-8-sig", "replace").strip():
+            return folder / (name.zfill(8) if re.fullmatch("[0-9]{1,30}", name) else layout.PINNED)
+    return None
+
+
 def _is_version(path: Path) -> bool:
     return is_bundle(path) or (path / layout.DELTA_MANIFEST).is_file()
 
@@ -149,7 +157,11 @@ class Publisher:
         versions = versions_in(self._folder)
         oldest = [version for version in versions if is_bundle(version)][-self._keep :][0]
         # The newest go first, so that no delta is ever left without its bundle.
-        for version in reversed(versions[: versions.index(oldest)]):
+        old, pinned = versions[: versions.index(oldest)], pinned_in(self._folder)
+        with contextlib.suppress(UserError):
+            chain = chain_of(pinned) if pinned and pinned in old else []
+            old = [version for version in old if version not in chain]
+        for version in reversed(old):
             shutil.rmtree(version.rename(version.with_name(f".{version.name}.partial")))
 
 
@@ -191,8 +203,12 @@ def assemble(version: Path, out: Path, known: Path | None = None) -> None:
 
 
 def version_at(folder: Path) -> Path:
-    """A folder of versions stands for its newest."""
-    return folder if _is_version(folder) else [folder, *versions_in(folder)][-1]
+    """A folder of versions stands for the pinned one, or else for its newest."""
+    if _is_version(folder) or not (versions := versions_in(folder)):
+        return folder
+    if (pinned := pinned_in(folder)) is not None and not _is_version(pinned):
+        raise UserError(f"{folder / layout.PINNED} names no version. Write one's number in it.")
+    return pinned or versions[-1]
 
 
 def bundle_at(folder: Path) -> Path:

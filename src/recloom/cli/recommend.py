@@ -18,6 +18,7 @@ from recloom.cli.arguments import (
 )
 from recloom.cli.predict import check_out
 from recloom.cli.process import load
+from recloom.errors import UserError
 
 _Items = str | None
 
@@ -62,6 +63,8 @@ def recommend(
         saved = SavedRetriever(run, assignments or ())
         data, ranker = saved.config.data, rank_with and Scorer(rank_with, trust_code=trust_code)
         allowed = saved.allowed(*(recommending.listed_items(x, data.item) for x in (allow, deny)))
+        if allowed is not None and not allowed.any():
+            raise UserError("--allow and --deny leave none of the model's items. Check their ids.")
         users, k = saved.users(events or ()), max(top, candidates) if ranker else top
         search = partial(saved.catalogue.top, include_seen=include_seen, allowed=allowed)
         if approximate:
@@ -70,7 +73,9 @@ def recommend(
             search = partial(index.top)
         found = saved.recommendations(users, k, search)
         if ranker:
-            found = recommending.ranked_with(ranker, saved, found, top)
+            found = recommending.ranked_with(
+                ranker, saved, found, top, users.histories if events else None
+            )
         with sent_to(place) as path:
             batches = (saved.as_rows([data.user, data.item], *part) for part in found)
             rows = write_rows(batches, path, escape_formulas)

@@ -58,7 +58,11 @@ def tune(
     from recloom.job.analysis.tuning import BEST, Search
     from recloom.job.report.findings import comparison
 
-    result = Search(asked, Path(out), output.note).run(minutes, trials)
+    try:
+        result = Search(asked, Path(out), output.note).run(minutes, trials)
+    except KeyboardInterrupt:
+        output.note("Interrupted. The same command goes on from the finished trials.")
+        raise
     if as_json:
         output.show_json(result)
         return

@@ -21,6 +21,10 @@ from recloom.data.settings import ReadSettings
 from recloom.errors import UserError, suggest
 
 
+class NoRows(UserError):
+    """A file has only its header."""
+
+
 class Source:
     """Text cells are never given a type here, so an id keeps its exact spelling.
 
@@ -158,7 +162,8 @@ class Source:
                 break
         if empty and self.file.named and not self._is_portion:
             why = f"Every one was skipped. {skipped.first}" if skipped.rows else "Give it some."
-            raise UserError(f"{self.path} has column names but no rows. {why}")
+            kind = UserError if skipped.rows else NoRows
+            raise kind(f"{self.path} has column names but no rows. {why}")
 
 
 def open_sources(

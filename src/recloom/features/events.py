@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
-from recloom.data.chunk import Chunk, Skipped
+from recloom.data.chunk import Chunk, Mask, Skipped
 from recloom.data.source import Source
 from recloom.errors import UserError
 from recloom.features.quantiles import Floats
@@ -54,15 +54,26 @@ class Events(NamedTuple):
         )
         return users, items, self.times, self.weights
 
+    def among(self, others: "Events") -> Mask:
+        """Say which of these the others have too, with the same user, item and time."""
+        users, items, times, _ = self.spelt()
+        kind = [("user", np.int64), ("item", np.int64), ("time", np.float64)]
+        near = (others.times.min(initial=np.inf) <= times) & (
+            times <= others.times.max(initial=-np.inf)
+        )
+        numbers = (
+            others.user_ids.look_up(users.filter(near)),
+            others.item_ids.look_up(items.filter(near)),
+            times[near],
+        )
+        if near.any():
+            own, theirs = (np.rec.fromarrays(list(x), dtype=kind) for x in (numbers, others[2:5]))
+            near[near] = np.isin(own, theirs)
+        return np.asarray(near)
+
     def after(self, earlier: "Events") -> "Events":
         """Put an earlier model's events first, but for those that these repeat."""
-        users, items, times, weights = earlier.spelt()
-        kept = np.ones(len(times), np.bool_)
-        if times.max(initial=-np.inf) >= self.times.min(initial=np.inf):
-            kind = [("user", np.int64), ("item", np.int64), ("time", np.float64)]
-            numbers = self.user_ids.look_up(users), self.item_ids.look_up(items), times
-            old, new = (np.rec.fromarrays(list(x), dtype=kind) for x in (numbers, self[2:5]))
-            kept = ~np.isin(old, new)
+        (users, items, times, weights), kept = earlier.spelt(), ~earlier.among(self)
         first = users.filter(kept), items.filter(kept), times[kept], weights[kept]
         return Events.of([first, self.spelt()], earlier.item_ids.ids)
 

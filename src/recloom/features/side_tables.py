@@ -92,7 +92,7 @@ def settled(join: Join, table: Source, log: Source, outputs: Collection[str]) ->
     )
 
 
-def _without_blanks(chunk: Chunk) -> Chunk:
+def without_blanks(chunk: Chunk) -> Chunk:
     """A spreadsheet leaves rows with nothing but delimiters."""
     if any(column.type != pa.large_string() for column in chunk.batch.columns):
         return chunk
@@ -128,7 +128,7 @@ class SideTable(Addition):
             for chunk in source.chunks([self._key, *names], self._skipped):
                 batch = chunk.batch.select([self._key, *names])
                 named = batch.rename_columns([join.key, *self.columns])
-                chunks.append(_without_blanks(Chunk(named, chunk.place, chunk.file_decimal)))
+                chunks.append(without_blanks(Chunk(named, chunk.place, chunk.file_decimal)))
         self._chunks = [self._skipped.readable(chunk, self._keys_in) for chunk in chunks]
         self._index()
 

@@ -38,7 +38,9 @@ def ids_of(values: Sequence[Any], what: str) -> pa.Array:
     """Spell values from Python as training did."""
     if isinstance(values, str | bytes | dict) or not hasattr(values, "__iter__"):
         raise UserError(f"{what} must be a list of ids, got {type(values).__name__}.")
-    batch = pa.record_batch({what: column_of(list(values))})
+    if {list, tuple, dict} & {*map(type, values := list(values))}:
+        raise UserError(f"{what} must be a flat list of ids.")
+    batch = pa.record_batch({what: column_of(values)})
     return read_ids(Chunk(batch, "Entry {}".format), what)
 
 
@@ -63,8 +65,8 @@ def reordered(
     }
     if missing := [name for name in ranker.columns if name not in rows]:
         raise UserError(
-            f"The ranker reads {missing}, and a candidate has only {list(rows)}. Give those as "
-            "context, or train the ranker with --join for attributes."
+            f"The ranker reads {missing}, and a candidate has only {list(rows)}. Train it with "
+            "such attributes in a side table, by --join. A server also takes them as context."
         )
     own = ranker.score(pa.table(rows))[ranker.labels[0]]
     if own.ndim > 1:

@@ -77,7 +77,9 @@ class Text(Role[TextOptions]):
 
     @classmethod
     def guess(cls, sample: ColumnSample) -> Guess | None:
-        if not kinds_of_bytes(sample.text) & OTHERS or is_named_like_an_id(sample.name):
+        # "query" alone would also do for an id's name.
+        is_id = is_named_like_an_id(sample.name) and not _NAME.fullmatch(words_of(sample.name))
+        if is_id or not kinds_of_bytes(sample.text) & OTHERS:
             return None
         texts, is_named = pc.unique(sample.text), bool(_NAME.search(words_of(sample.name)))
         phrases = share(texts[:2000], _PHRASE)

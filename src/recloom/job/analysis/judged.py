@@ -54,7 +54,7 @@ class JudgedRows(Judged):
 
     @cached_property
     def _losses(self) -> Array:
-        return self.losses(self.outputs) * self.shares @ [task.weight for task in self._tasks]
+        return np.asarray(self.losses(self.outputs) * self.shares @ [x.weight for x in self._tasks])
 
     def metrics(self, rows: Array) -> dict[str, float]:
         outputs, labels = (torch.from_numpy(x[rows]) for x in (self.outputs, self.labels))

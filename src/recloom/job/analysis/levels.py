@@ -8,6 +8,7 @@ import numpy as np
 
 from recloom.features.columns import Part
 from recloom.features.encoder import Encoder
+from recloom.features.hashing import Buckets
 from recloom.features.roles.amount import Amount
 from recloom.features.roles.times import Time
 from recloom.features.rows import Rows
@@ -26,7 +27,7 @@ class Levels(NamedTuple):
 
 
 def number_text(value: float) -> str:
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.5g}"
 
 
 def time_text(seconds: float) -> str:
@@ -97,7 +98,9 @@ def encoded_levels(
 
         def text(row: int) -> str:
             if not isinstance(table, Vocabulary):
-                return f"(row {row})"
+                return (
+                    f"(row {row})" if row or isinstance(table, Buckets) or table is None else UNSEEN
+                )
             return str(table.ids[row - 1].as_py() or MISSING) if row else UNSEEN
 
         levels = commonest(read(rows), text, _COMMON_IDS, max(_COMMON_SHARE * len(rows), 10))

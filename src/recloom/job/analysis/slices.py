@@ -100,7 +100,7 @@ def _of_rows(
         if singles:
             return np.asarray(rows.ids[:, singles[0]] > 0)
         ids, offsets = rows.lists[lists[0]]
-        return ~np.diff(np.append(0, (ids == 0).cumsum())[offsets]).astype(np.bool_)
+        return np.asarray(np.diff(np.append(0, (ids == 0).cumsum())[offsets]) == 0)
 
     def parts() -> Any:
         nonlocal rows

@@ -26,7 +26,7 @@ from recloom.features.roles.amount import Amount
 from recloom.features.roles.catalog import Column, make_roles
 from recloom.features.rows import Rows, Targets
 from recloom.features.sampling import mixed
-from recloom.features.side_tables import SideTable
+from recloom.features.side_tables import SideTable, without_blanks
 from recloom.job.config.sections import DataSettings
 from recloom.serving.search import Array, Lists
 
@@ -83,7 +83,7 @@ def read_events(
     for source in sources:
         source.require(others, "for --by")
     names = list(dict.fromkeys([*names, *others]))
-    chunks = ahead(chunk for source in sources for chunk in source.chunks(names, skipped))
+    chunks = ahead(without_blanks(x) for source in sources for x in source.chunks(names, skipped))
     return Events.of(noticed(x) for chunk in chunks if len(x := skipped.readable(chunk, read)))
 
 

@@ -1,5 +1,6 @@
 """From a retrieval job's files to its events, its settings and a described run folder."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -141,7 +142,14 @@ def open_events(config: Config, folder: Path | None) -> Opened:
         },
     )
     return Opened(
-        stored, events, _held_out(events, stored), sides, manifest, reasons, skipped, earlier
+        stored,
+        events,
+        _held_out(events, stored, earlier),
+        sides,
+        manifest,
+        reasons,
+        skipped,
+        earlier,
     )
 
 
@@ -165,7 +173,7 @@ def _earlier_encoder(
         return Encoder.load(encoder_folder(earlier.folder, number), columns, config.data)
 
 
-def _held_out(events: Events, config: RetrievalConfig) -> Any:
+def _held_out(events: Events, config: RetrievalConfig, earlier: StoredRetriever | None) -> Any:
     offsets, data = lists_of(events).offsets, config.data
     if after := config.retrieval.valid_after:
         cell = Chunk(
@@ -183,4 +191,12 @@ def _held_out(events: Events, config: RetrievalConfig) -> Any:
         problem = "Every event would be" if held.any() else "No event is"
         fix = "Choose another retrieval.valid_after" if after else "Give users two events or more"
         raise UserError(f"{problem} held out for validation. {fix}.")
+    if earlier is None:
+        return held
+    if (fresh := held & ~events.among(stored_events(earlier))).any():
+        return fresh
+    warnings.warn(
+        "The earlier run has learnt every held-out event, so validation flatters the model.",
+        stacklevel=1,
+    )
     return held

@@ -1,5 +1,6 @@
 """The options of `recloom recommend`: lists of items, an approximate index, and a ranker."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +9,9 @@ import pyarrow as pa
 
 from recloom.data.cells.ids import read_ids
 from recloom.data.chunk import Skipped
+from recloom.data.formats.base import EmptyFile
 from recloom.data.settings import ReadSettings
-from recloom.data.source import open_sources
+from recloom.data.source import NoRows, open_sources
 from recloom.errors import required
 from recloom.job.retrieval.saved import SavedRetriever, Users
 from recloom.job.scoring.scorer import Scorer
@@ -17,18 +19,22 @@ from recloom.serving.retriever import reordered
 from recloom.serving.search import Array, Catalogue, Lists
 
 _MEASURED_USERS, _SPARE = 500, 100
+_RANKED_AT_ONCE, _LATEST = 1 << 14, 1000
 
 
 def listed_items(file: str | None, column: str) -> pa.Array | None:
     """The file has the items' column, or nothing but an id on each line."""
     if file is None:
         return None
-    parts = []
-    for source in open_sources([file], ReadSettings(), [column]):
-        if len(source.columns) == 1 and column not in source.columns and source.has_lines:
-            [source] = open_sources([source.path], ReadSettings(header=False, names=[column]), ())  # type: ignore[list-item]
-        source.require([column], "to list items by")
-        parts += [read_ids(chunk, column) for chunk in source.chunks([column], Skipped(False))]
+    parts = [pa.array([], pa.large_string())]
+    with contextlib.suppress(EmptyFile, NoRows):  # On some days, nothing is denied.
+        for source in open_sources([file], ReadSettings(), [column]):
+            if len(source.columns) == 1 and column not in source.columns and source.has_lines:
+                [source] = open_sources(
+                    [source.path], ReadSettings(header=False, names=[column]), ()
+                )  # type: ignore[list-item]
+            source.require([column], "to list items by")
+            parts += [read_ids(chunk, column) for chunk in source.chunks([column], Skipped(False))]
     return pa.concat_arrays(parts)
 
 
@@ -77,13 +83,22 @@ class Approximate:
 
 
 def ranked_with(
-    ranker: Scorer, saved: SavedRetriever, found: Iterator[Any], k: int
+    ranker: Scorer, saved: SavedRetriever, found: Iterator[Any], k: int, histories: Lists | None
 ) -> Iterator[tuple[pa.Array, Array, Array]]:
-    data = saved.config.data
-    for users, best, _ in found:
-        owners, places = np.nonzero(best >= 0)
-        rows = {
-            data.user: users.take(owners),
-            data.item: saved.stored.ids["items"].take(best[owners, places]),
-        }
-        yield users, *reordered(ranker, rows, {}, data.time, best, k)
+    """The `histories` of all the users, if given, take the place of those that the ranker has."""
+    data, ids, done = saved.config.data, saved.stored.ids["items"], 0
+    for users, every, _ in found:
+        height = max(_RANKED_AT_ONCE // every.shape[1], 1)
+        for start in range(0, len(users), height):
+            owners, places = np.nonzero((best := every[start : start + height]) >= 0)
+            rows = {
+                data.user: users.take(start + owners),
+                data.item: ids.take(best[owners, places]),
+            }
+            if histories is not None and ranker.optional:
+                items, weights = histories.take(done + start + np.arange(len(best))).padded(_LATEST)
+                offsets = np.append(0, (weights > 0).sum(1).cumsum())
+                lists = pa.LargeListArray.from_arrays(offsets, ids.take(items[weights > 0]))
+                rows |= dict.fromkeys(ranker.optional, lists.take(owners))
+            yield users[start : start + height], *reordered(ranker, rows, {}, data.time, best, k)
+        done += len(users)

@@ -1,5 +1,6 @@
 """Using a trained retrieval model on files."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -63,7 +64,13 @@ class SavedRetriever(Retriever):
     def read(self, files: Sequence[str], **options: Any) -> tuple[pa.Array, Lists]:
         """Give the users and their events. An item that the model does not have is -1."""
         data, known = self.config.data, self.stored.stored.manifest.columns
-        sources = event_sources(map(whole_rows, expand(files)), data, known)
+        plain = data.model_copy(update={"weight": ""})
+        sources = event_sources(map(whole_rows, expand(files)), plain, known)
+        if data.weight and not any(data.weight in source.columns for source in sources):
+            warnings.warn(f"The events have no {data.weight!r}, so each weighs 1.", stacklevel=1)
+            data = plain
+        for source in sources if data.weight else ():
+            source.require([data.weight], "for data.weight")
         events = read_events(
             sources, data, self.config.columns.get(data.time), self.skipped, **options
         )

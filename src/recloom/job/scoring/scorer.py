@@ -29,6 +29,7 @@ class Scorer:
 
     Attributes:
         validation_metrics: Those of a run's best validation. A bundle has none.
+        optional: The columns that a row may bring, which are users' histories.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Scorer:
     ) -> None:
         newer = as_paths(joins)
         self._saved = SavedModel(os.fspath(path), (), settings, trust_code=trust_code, joins=newer)
+        self.optional = self._saved.preprocessor.optional
         self.validation_metrics = self._saved.stored.validation_metrics()
 
     @property

@@ -39,7 +39,7 @@ def document(version: Version) -> dict[str, Any]:
         request = _object(rows=_list(row) | {"maxItems": MOST_ROWS}, context=row)
         scores = {x: _list(numbers) if x in scorer.classes else numbers for x in scorer.labels}
         paths["/score"] = _post(
-            "Score rows. Each needs every column, itself or from the context; null is unknown.",
+            "Score rows. Give every column, in them or in the context; null is unknown.",
             request | {"required": ["rows"]},
             {"rows": [dict.fromkeys(scorer.columns)], "context": {}},
             _object(scores={"type": "object", "properties": scores}),

@@ -11,13 +11,13 @@ from typing import Any
 
 from recloom.artifact import layout
 from recloom.artifact.manifest import BundleManifest, is_bundle
-from recloom.artifact.published import assemble, versions_in
+from recloom.artifact.published import assemble, pinned_in, versions_in
+from recloom.artifact.run_folder import is_run
 from recloom.artifact.stored import is_retrieval
 from recloom.errors import UserError
 from recloom.serving.recommender import Recommender
 from recloom.serving.scorer import Scorer
 
-PINNED = "PINNED"  # In a folder of versions, this file may name the one to serve.
 _POLL_SECONDS = 0.25
 
 
@@ -75,12 +75,7 @@ class Watcher:
                 versions,
                 {k: x for k, x in self._failures.items() if is_bundle(k[0])},
             )
-        with contextlib.suppress(FileNotFoundError):
-            name = (folder / PINNED).read_text("utf-8", "replace").strip()
-            if name:
-                named = [x for x in versions if x.name.lstrip("0") == name.lstrip("0")]
-                return named or [folder / PINNED]
-        return versions[::-1]
+        return [pinned] if (pinned := pinned_in(folder)) else versions[::-1]
 
     def look(self) -> None:
         for version in self._wanted():
@@ -101,8 +96,11 @@ class Watcher:
 
     def _opened(self, version: Path) -> Version:
         folder, scratch, name = version, None, version.name
-        if name == PINNED:
-            raise UserError(f"{version} names no version of its folder. Write one's number in it.")
+        if not (is_bundle(version) or is_run(version) or version in self._listed):
+            raise UserError(
+                f"{version} is no bundle and no version. Give a folder from `recloom export` or "
+                f"from --publish, in which any {layout.PINNED} file names one that is there."
+            )
         if (version / layout.DELTA_MANIFEST).is_file():
             scratch = tempfile.TemporaryDirectory(prefix="recloom-")
             known = self._served and self.current.scratch and self.current.folder
