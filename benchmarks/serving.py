@@ -1,11 +1,12 @@
 """Scoring raw values, beside the released Scorer and CatBoost; and the server under load.
 
 python -m benchmarks.serving FOLDER [calls] [http], with census and movietweetings in FOLDER.
-Each side has one thread and its default model, and each call gets rows that are new to it.
+Each side has its default model and threads, and each call gets rows that are new to it.
 """
 
 import argparse
 import http.client
+import itertools
 import json
 import re
 import shutil
@@ -49,10 +50,12 @@ def prepared(folder, name, scratch):
     return train, test.drop(columns=label).to_dict("records")
 
 
-def medians(sides, cases):
+def medians(sides, cases, turn):
     times = [[] for _ in sides]
-    for case in cases:
-        for (shaped, call), spent in zip(sides, times, strict=True):
+    for start in range(0, len(cases), turn):
+        for ((shaped, call), spent), case in itertools.product(
+            zip(sides, times, strict=True), cases[start : start + turn]
+        ):
             given, began = shaped(*case), perf_counter()
             call(*given)
             spent.append(1e3 * (perf_counter() - began))
@@ -60,7 +63,6 @@ def medians(sides, cases):
 
 
 def calls(folder, scratch):
-    import torch
     from catboost import CatBoostClassifier
 
     from recloom.serving import Scorer
@@ -81,7 +83,6 @@ def calls(folder, scratch):
             rest, check = train.drop(held.index), (held[columns], held[label])
             trees.fit(rest[columns], rest[label], eval_set=check, early_stopping_rounds=30)
             trees.save_model(saved)
-        torch.set_num_threads(1)
         sides = [
             (lambda rows, context: (rows, context), Scorer(scratch / name).score),
             (lambda rows, context: ([context | row for row in rows],), old.score),
@@ -89,7 +90,7 @@ def calls(folder, scratch):
                 lambda rows, context, names=columns: (
                     [[(context | x)[n] for n in names] for x in rows],
                 ),
-                lambda rows, model=trees: model.predict(rows, "Probability", thread_count=1),
+                lambda rows, model=trees: model.predict(rows, "Probability"),
             ),
         ]
         random = np.random.default_rng(0)
@@ -106,9 +107,9 @@ def calls(folder, scratch):
         commands = [[sys.executable, "-c", START.format(x), path, *more] for x, path in scripts]
         starts = [(lambda x=x: (x,), subprocess.check_call) for x in commands]
         for title, (new, *others) in {
-            "1 row": medians(sides, singles),
-            "500 candidates": medians(sides, lists),
-            "Start": medians(starts, [()] * 3),
+            "1 row": medians(sides, singles, 50),
+            "500 candidates": medians(sides, lists, 10),
+            "Start": medians(starts, [()] * 3, 1),
         }.items():
             cells = [*(f"{x:.2f}" for x in (new, *others)), ""][:3]
             print_row(name, title, *cells, *[*(f"{x / new:.1f}" for x in others), ""][:2])

@@ -61,7 +61,7 @@ count_bits, lowest_bit, pointer, prefetch = (
 
 class Loop:
     def __init__(self, function: Function) -> None:
-        self.source, self.plain = function, None
+        self._function, self.plain = function, None
         self._compiled: Function | None = None
 
     def twin(self, function: Any) -> None:
@@ -79,9 +79,9 @@ class Loop:
         if not _Policy.has_numba:
             raise UserError("This needs the whole of Recloom. Run: pip install recloom")
         with _lock:
-            names = self.source.__globals__
+            names = self._function.__globals__
             names |= {key: x.make() for key, x in names.items() if isinstance(x, _Deferred)}
-            compiled: Function = resolve_name("recloom._native.compiler:loop")(self.source)
+            compiled: Function = resolve_name("recloom._native.compiler:loop")(self._function)
         self._compiled = compiled
         return compiled
 

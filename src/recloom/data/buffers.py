@@ -1,6 +1,7 @@
 """What compiled loops need in order to read Arrow's text in place."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -31,3 +32,11 @@ def buffers_of(ids: pa.Array) -> tuple[Bytes, Integers]:
 def cells_of(data: Bytes, offsets: Integers) -> list[bytes]:
     text, bounds = data[offsets[0] : offsets[-1]].tobytes(), (offsets - offsets[0]).tolist()
     return [text[begin:end] for begin, end in itertools.pairwise(bounds)]
+
+
+def text_array(cells: Sequence[str]) -> pa.Array:
+    """`pa.array` would import pandas where that is installed, which slows a server's start."""
+    encoded = [cell.encode() for cell in cells]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    buffers = pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))
+    return pa.LargeStringArray.from_buffers(len(cells), *buffers)

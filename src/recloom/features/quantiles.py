@@ -1,5 +1,6 @@
 """A number's rank among the training rows, which no outlier or choice of unit disturbs."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -60,9 +61,6 @@ def _place(
 
 @_place.twin
 def _(numbers: Floats, places: Any, table: Floats, ranks: Floats, bins: Any) -> None:
-    if len(numbers) == 1:  # NumPy's calls would cost more than the loop does uncompiled.
-        _place.source(numbers.tolist(), places, table, ranks, bins)
-        return
     entries, known = table[places].T, numbers == numbers
     within = np.minimum(np.maximum(numbers, table[0, 2]), table[-1, 2])
     ranks[:] = np.where(known, 2 * (entries[3] - (entries[2] / 2 - within / 2) * entries[4]) - 1, 0)
@@ -111,6 +109,17 @@ class Quantiles:
         slopes = np.append(0, np.diff(self.ranks) / np.diff(self.values / 2).clip(1e-300))
         parts = coarse + 1, fine + 1, self.values[high], self.ranks[high], slopes[high]
         return points, np.column_stack(parts)
+
+    @cached_property
+    def _listed_grid(self) -> tuple[list[float], list[list[float]]]:
+        return self._grid[0].tolist(), self._grid[1].tolist()
+
+    def encode_one(self, number: float) -> list[float]:
+        """Do as `encode`, for one number that is not missing."""
+        points, table = self._listed_grid
+        coarse, fine, value, rank, slope = table[bisect_left(points, number)]
+        within = min(max(number, table[0][2]), table[-1][2])
+        return [2 * (rank - (value / 2 - within / 2) * slope) - 1, coarse, fine]
 
     def encode(self, numbers: Floats) -> tuple[Floats, NDArray[np.int32], NDArray[np.int32]]:
         """Give each number's rank from -1 to 1, and its coarse and its fine bin from 1.

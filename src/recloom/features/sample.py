@@ -37,7 +37,7 @@ from recloom.features.team import CannotShare, Memory, Share, Team, shares_of
 _CELLS, _MIN_ROWS, _MAX_ROWS = 2_000_000, 2_000, 50_000
 _BYTES = 200_000_000
 _LABEL_VALUES, _LIST_IDS = 1_000, 200_000
-_NOTHING = pa.array([], pa.large_string())
+_NOTHING = pa.nulls(0, pa.large_string())
 
 
 @dataclass(frozen=True)

@@ -108,9 +108,9 @@ class Vocabulary:
         self._slots = np.zeros(2, np.int64)
         self._text, self._starts = np.zeros(1, np.uint8), np.zeros(1, np.int64)
         self.late = late
-        self.rare = Counts(pa.array([], pa.large_string()), np.zeros(0, np.int64))
+        self.rare = Counts(pa.nulls(0, pa.large_string()), np.zeros(0, np.int64))
         # Without Numba, a dictionary takes the place of the slots.
-        self._plain: dict[bytes, int] | None = {} if is_plain(len(ids or ())) else None
+        self.plain: dict[bytes, int] | None = {} if is_plain(len(ids or ())) else None
         if ids is not None:
             self._find(ids, insert=True)
 
@@ -129,11 +129,6 @@ class Vocabulary:
     def look_up(self, ids: pa.Array) -> Integers:
         return self._find(ids, insert=False)
 
-    def look_up_texts(self, ids: list[str]) -> Integers:
-        if self._plain is None:
-            return self.look_up(pa.array(ids, pa.large_string()))
-        return self._find_plainly(self._plain, [*map(str.encode, ids)], False)
-
     def add(self, ids: pa.Array) -> Integers:
         """Give each id's number, which is a new one if it had none."""
         return self._find(ids, insert=True)
@@ -143,8 +138,8 @@ class Vocabulary:
         if not len(ids):
             return numbers
         data, offsets = buffers_of(ids)
-        if self._plain is not None:
-            return self._find_plainly(self._plain, cells_of(data, offsets), insert)
+        if self.plain is not None:
+            return self._find_plainly(self.plain, cells_of(data, offsets), insert)
         if insert:
             self._make_room(len(ids), int(offsets[-1] - offsets[0]))
         self._size = _find(

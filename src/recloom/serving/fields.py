@@ -5,6 +5,7 @@ into bytes and remembered, and a row is mostly put together from those.
 """
 
 import itertools
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from recloom.serving.graph import Graph, Inputs
 from recloom.serving.tables import Array
 
 REMEMBERED_BYTES = 64 << 20
+_FEW = 32  # More new cells than this are quicker through Arrow.
 _ENTRY_BYTES = 150  # Python takes about so many for an entry, beside its text.
 OWN_KEYS = frozenset({str, int, type(None)})  # No two of these are equal and yet read differently.
 _SPELT = (float, bool, list, tuple, np.number, np.bool_, np.str_)
@@ -69,34 +71,51 @@ class Field:
         self.width += sum(int(np.prod(shape)) for *_, shape in self.parts)
         self.memo: dict[Any, bytes] = {}
         self._used, self._spelling = 0, encoder.settings.id_spelling
-        self._role = encoder.roles[columns[0]] if self.reads == columns else None
+        self._role = (
+            encoder.roles[columns[0]] if self.reads == columns and len(self.parts) < 2 else None
+        )
 
     def packed(self, chunk: Chunk) -> Array:
         gathering = self._gathering
         own = gathering.encode(completed(chunk, self._additions, gathering.columns))
-        rows = widened(own, gathering.sides, gathering.order)
-        weights = map(rows.scales.get, range(len(rows.lists)))
-        return self._pack(
-            len(rows), [rows.dense, rows.ids], [*zip(rows.lists, weights, strict=True)]
-        )
-
-    def _pack(self, count: int, parts: list[Any], lists: Sequence[Any]) -> Array:
-        counts = []
-        for place, ((ids, offsets), weights) in zip(self.lists, lists, strict=True):
-            found = self._graph.of_list(place, ids, offsets, weights).values()
-            parts += [values.reshape(count, -1) for values in found]
-            unseen = np.concatenate([[0], (ids == 0).cumsum()])[offsets]
-            counts += [(x[1:] - x[:-1])[:, None] for x in (offsets, unseen)]
+        rows, counts = widened(own, gathering.sides, gathering.order), []
+        parts = [rows.dense, rows.ids]
+        for number, (place, (ids, offsets)) in enumerate(zip(self.lists, rows.lists, strict=True)):
+            found = self._graph.of_list(place, ids, offsets, rows.scales.get(number)).values()
+            parts += [values.reshape(len(rows), -1) for values in found]
+            unseen = np.append(0, (ids == 0).cumsum())[offsets]
+            counts += [np.diff(x)[:, None] for x in (offsets, unseen)]
         return np.concatenate(parts + counts, 1, dtype=np.float64)
 
-    def _packed_cells(self, cells: Sequence[Sequence[Any]], place: Callable[[int], str]) -> Array:
-        count = len(cells[0])
-        if self._role is not None and (own := self._role.encode_tidy(cells[0])) is not None:
-            words = np.array([*own.numbers, *own.ids], np.float64).reshape(-1, count).T
-            lists = [((ids, np.concatenate([[0], n.cumsum()])), None) for ids, n in own.lists]
-            return self._pack(count, [words], lists) if lists else words
+    def _tidy(self, cell: Any) -> bytes | None:
+        if self._role is None or (found := self._role.encode_tidy(cell)) is None:
+            return None
+        if (ids := found.listed) is None:
+            return array("d", found.words).tobytes()
+        return array(
+            "d", [*self._graph.pooled(self.lists[0], ids), len(ids), ids.count(0)]
+        ).tobytes()
+
+    def _packed_cells(self, cells: Sequence[Sequence[Any]], place: Callable[[int], str]) -> bytes:
+        if len(cells[0]) <= _FEW and all(found := [*map(self._tidy, cells[0])]):
+            return b"".join(found)  # type: ignore[arg-type]
         arrays = [column_of(list(x), self._spelling) for x in cells]
-        return self.packed(Chunk(pa.record_batch(arrays, self.reads), place))
+        return self.packed(Chunk(pa.record_batch(arrays, self.reads), place)).tobytes()
+
+    def _remember(self, new: dict[Any, bytes]) -> None:
+        cost = len(repr([*new])) + (8 * self.width + _ENTRY_BYTES) * len(new)
+        if self._used + cost > self._budget:
+            self.memo, self._used = {}, 0
+        if cost <= self._budget:
+            self.memo.update(new)
+            self._used += cost
+
+    def recalled_one(self, row: Mapping[str, Any], place: Callable[[int], str]) -> bytes:
+        if self._role is not None and (found := self._tidy(cell := row[self.reads[0]])):
+            if type(cell) in OWN_KEYS:
+                self._remember({cell: found})
+            return found
+        return self.recalled([[row.get(name)] for name in self.reads], place)
 
     def recalled(self, cells: Sequence[Sequence[Any]], place: Callable[[int], str]) -> bytes:
         """Pack some rows, given a list of cells for each of `reads`."""
@@ -111,14 +130,9 @@ class Field:
                 new.setdefault(keys[row], row)
         rows, size = list(new.values()), 8 * self.width
         missed = [[x[row] for row in rows] for x in cells]
-        content = self._packed_cells(missed, lambda row: place(rows[row])).tobytes()
+        content = self._packed_cells(missed, lambda row: place(rows[row]))
         new = {key: content[size * n : size * (n + 1)] for n, key in enumerate(new)}
-        cost = len(content) + len(repr([*new])) + _ENTRY_BYTES * len(new)
-        if self._used + cost > self._budget:
-            self.memo, self._used = {}, 0
-        if cost <= self._budget:
-            self.memo.update(new)
-            self._used += cost
+        self._remember(new)
         return b"".join([x or new[key] for key, x in zip(keys, found, strict=True)])
 
 
@@ -136,18 +150,20 @@ class Block:
     def __init__(self, fields: Sequence[Field], graph: Graph, singles: int) -> None:
         self.fields, self._tables, self._singles = fields, graph.tables, singles
         words = itertools.count()
-        numbers, ids, self._parts, self._counts = [], [], [], []
+        numbers, ids, counts, self._parts = [], [], [], []
         for field in fields:
             numbers += [(place, next(words)) for place in field.numbers]
             ids += [(place, next(words)) for place in field.singles]
             for place, name, shape in field.parts:
                 own = [*itertools.islice(words, int(np.prod(shape)))]
                 self._parts.append((name, singles + place, slice(own[0], own[-1] + 1), shape))
-            self._counts += [(singles + place, next(words), next(words)) for place in field.lists]
+            counts += [(singles + place, next(words), next(words)) for place in field.lists]
         self._numbers, self._ids = (
             np.array(x, np.int64).reshape(-1, 2).T.copy() for x in (numbers, ids)
         )
+        self._lists = np.array(counts, np.int64).reshape(-1, 3).T.copy()
         self._starts = graph.tables.starts[self._ids[0]]
+        self._one_each = np.bincount(self._ids[0], minlength=len(graph.tables.starts))
         self._names = [field.reads[0] if len(field.reads) == 1 else None for field in fields]
 
     def of_row(self, row: Mapping[str, Any], place: Callable[[int], str]) -> Array:
@@ -156,7 +172,7 @@ class Block:
         for field, name in zip(self.fields, self._names, strict=True):
             is_plain = name is not None and type(cell := row[name]) in OWN_KEYS
             found = field.memo.get(cell) if is_plain else None
-            parts.append(found or field.recalled([[row.get(x)] for x in field.reads], place))
+            parts.append(found or field.recalled_one(row, place))
         return np.frombuffer(b"".join(parts))[None]
 
     def of_rows(
@@ -183,10 +199,11 @@ class Block:
         ids = packed.take(words, 1).astype(np.int64)
         inputs["ids"][:, places], vectors[:, places] = ids, self._tables.rows(self._starts, ids)
         inputs["numbers"][:, self._numbers[0]] = packed.take(self._numbers[1], 1)
-        tally[0][places] += len(ids)
-        tally[1][places] += (ids == 0).sum(0)
+        tally[0] += self._one_each * len(ids)
+        if not ids.all():
+            tally[1][places] += (ids == 0).sum(0)
         for name, place, own, shape in self._parts:
             target = vectors[:, place] if name == "vectors" else inputs[name]
             target[:] = packed[:, own].reshape(-1, *shape)
-        for place, total, _ in self._counts:
-            tally[:, place] += packed[:, total : total + 2].sum(0)
+        if self._lists.size:
+            tally[:, self._lists[0]] += packed.take(self._lists[1:], 1).sum(0)

@@ -8,12 +8,14 @@ import numpy as np
 from recloom.artifact import layout
 from recloom.artifact.manifest import damaged_error, is_bundle
 from recloom.artifact.stored import StoredModel
+from recloom.data.threads import each, thread_count
 from recloom.errors import UserError, required
 from recloom.features.encoder import Shape
 from recloom.features.rows import Rows
 from recloom.serving.tables import Array, Tables
 
 NOTES = "recloom"  # Under this key, the graph's metadata has the labels, the dim and the sequences.
+_THREADS_ROWS = 64  # Fewer are not worth a thread.
 Inputs = dict[str, Array]
 
 
@@ -69,6 +71,12 @@ class Graph:
             for name, shape in self._shapes.items()
         }
 
+    def pooled(self, place: int, ids: list[int]) -> list[float]:
+        """Give the "vectors" of `of_list`, for one list without weights."""
+        start = self.tables.starts[self._shape.singles + place]
+        sums = self.tables.rows(start, np.array(ids, np.int64)).sum(0)
+        return list((sums / len(ids) if self._is_mean and ids else sums).tolist())
+
     def of_list(self, place: int, ids: Array, offsets: Array, weights: Any) -> Inputs:
         """Give a list's pooled vectors, under "vectors", and any sequences that the model reads.
 
@@ -102,5 +110,13 @@ class Graph:
         return inputs
 
     def run(self, inputs: Inputs) -> Array:
+        count = len(inputs["ids"])
+        if count < 2 * _THREADS_ROWS:
+            return self._run(inputs)
+        height = max(-(-count // thread_count()), _THREADS_ROWS)
+        parts = [{k: x[n : n + height] for k, x in inputs.items()} for n in range(0, count, height)]
+        return np.concatenate(each(self._run, parts, 64 * count))
+
+    def _run(self, inputs: Inputs) -> Array:
         scores: Array = self._session.run(["scores"], {x: inputs[x] for x in self._names})[0]
         return scores

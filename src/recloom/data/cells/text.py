@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from recloom._native.lazy import loop
-from recloom.data.buffers import Bytes, buffers_of
+from recloom.data.buffers import Bytes, buffers_of, text_array
 from recloom.data.chunk import Chunk
 from recloom.data.mixed import is_mixed, unmixed
 
@@ -25,9 +25,9 @@ MISSING_WORDS = (
 )
 SMALL_LETTERS, CAPITALS, OTHERS = 1, 2, 4
 MINUS_SIGN = "\N{MINUS SIGN}"
-_MISSING = pa.array(MISSING_WORDS, pa.large_string())
+_MISSING = text_array(MISSING_WORDS)
 _LONGEST_MISSING = max(map(len, MISSING_WORDS))
-_BOOLEANS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
+_BOOLEANS = text_array(["True", "TRUE", "False", "FALSE"])
 _BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _EXPONENT_PATTERN = r"^-?\d(\.\d+)?[eE]\+\d+$"  # hex never has the sign
 

@@ -64,6 +64,10 @@ class Amount(Role[OptionsT]):
         ranks, *bins = self.quantiles.encode(amounts)
         return Encoded([ranks], bins[: len(self._edges())])
 
+    def words_of(self, amount: float) -> list[float]:
+        """Give a `Tidy` amount's rank and bins."""
+        return self.quantiles.encode_one(amount)[: 1 + len(self._edges())]
+
     def encode_kept(self, kept: Kept) -> Encoded:
         return self.encode_amounts(kept[0])
 

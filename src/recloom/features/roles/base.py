@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from recloom.data.buffers import text_array
 from recloom.data.chunk import Chunk, Mask
 from recloom.features.hashing import Buckets, WideIds
 from recloom.features.kinds import Guess, Kind, OptionsT
@@ -36,6 +37,13 @@ class Encoded(NamedTuple):
     ids: Sequence[Integers] = ()
     lists: Sequence[tuple[Integers, Integers]] = ()  # Each is all its ids, and each row's length.
     weights: Sequence[Floats] = ()  # There is one for each id of each list that `is_weighted`.
+
+
+class Tidy(NamedTuple):
+    """One cell's numbers and then its single ids, or else the ids of its one list."""
+
+    words: Sequence[float] = ()
+    listed: list[int] | None = None
 
 
 # What `count` has read of a chunk, from which `encode_kept` can work without the file.
@@ -173,10 +181,10 @@ class Role(Kind[OptionsT]):
     @abstractmethod
     def encode(self, chunk: Chunk) -> Encoded: ...
 
-    def encode_tidy(self, cells: Sequence[Any]) -> Encoded | None:
-        """Give what `encode` would for Python values that need no reading, or else None.
+    def encode_tidy(self, cell: Any) -> Tidy | None:
+        """Give what `encode` would for a Python value that needs no reading, or else None.
 
-        This spares serving the fixed cost of Arrow's kernels.
+        This spares serving the fixed cost of Arrow's and NumPy's calls.
         """
         return None
 
@@ -192,3 +200,9 @@ class Role(Kind[OptionsT]):
 
     def load_state(self, state: Any) -> None:
         """Take back what `state` gave."""
+
+
+def look_up_texts(table: Vocabulary | Buckets | WideIds, ids: list[str]) -> list[int]:
+    if isinstance(table, Vocabulary) and (known := table.plain) is not None:
+        return [known.get(text.encode(), 0) for text in ids]
+    return list(table.look_up(text_array(ids)).tolist())

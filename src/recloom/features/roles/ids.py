@@ -1,6 +1,5 @@
 """A column with one id in each row."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -10,7 +9,7 @@ from recloom.data.cells.numbers import NUMBER_PATTERN
 from recloom.data.chunk import Chunk
 from recloom.data.names import is_named_like_a_time, is_named_like_an_id
 from recloom.features.kinds import Guess
-from recloom.features.roles.base import Embedding, Encoded
+from recloom.features.roles.base import Embedding, Tidy, look_up_texts
 from recloom.features.roles.ignored import Ignored
 from recloom.features.roles.lists import List
 from recloom.features.roles.lookup import Lookup, TableOptions
@@ -66,10 +65,10 @@ class Id(Lookup[TableOptions]):
     def ids(self, chunk: Chunk) -> tuple[pa.Array, None]:
         return self.read(chunk), None
 
-    def encode_tidy(self, cells: Sequence[Any]) -> Encoded | None:
-        if not {str, int}.issuperset(map(type, cells)):
-            return None
-        return None if (rows := self.tidy_rows([*map(str, cells)])) is None else Encoded(ids=[rows])
+    def encode_tidy(self, cell: Any) -> Tidy | None:
+        is_blank = cell is None or (type(cell) is str and not cell)
+        rows = look_up_texts(self.tables[self.table], [""]) if is_blank else self.tidy_rows([cell])
+        return None if rows is None else Tidy(rows)
 
     def embeddings(self) -> list[Embedding]:
         return [Embedding("id", self.tables[self.table].rows)]

@@ -1,7 +1,7 @@
 """A column with any number of ids in each row, such as tags or a user's history."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from recloom.data.cells.text import OTHERS, as_numpy, content_of, kinds_of_bytes
 from recloom.data.chunk import Chunk
 from recloom.data.names import words_of
 from recloom.features.kinds import Guess
-from recloom.features.roles.base import Embedding, Encoded
+from recloom.features.roles.base import Embedding, Tidy
 from recloom.features.roles.ignored import Ignored
 from recloom.features.roles.lookup import Lookup, TableOptions
 from recloom.features.sample import ColumnSample, distinct, share
@@ -154,16 +154,12 @@ class List(Lookup[ListOptions]):
     def ids(self, chunk: Chunk) -> tuple[Any, ...]:
         return self.read(chunk)
 
-    def encode_tidy(self, cells: Sequence[Any]) -> Encoded | None:
-        separator = self.options.separator
-        lists = [x.split(separator) if type(x) is str else x for x in cells]
-        if self.options.weights or separator not in _SEPARATORS or {*map(type, lists)} != {list}:
+    def encode_tidy(self, cell: Any) -> Tidy | None:
+        if type(cell) is str and not any(bracket in cell for bracket in "[{("):
+            cell = cell.split(self.options.separator) if cell else []
+        if self.options.weights or type(cell) is not list or len(cell) > limits.LIST_IDS:
             return None
-        ids, lengths = [x for own in lists for x in own], np.array([*map(len, lists)])
-        if len(ids) > limits.LIST_IDS or not {str, int}.issuperset(map(type, ids)):
-            return None
-        rows = self.tidy_rows([*map(str, ids)])
-        return None if rows is None else Encoded(lists=[(rows, lengths)])
+        return None if (rows := self.tidy_rows(cell)) is None else Tidy(listed=rows)
 
     def embeddings(self) -> list[Embedding]:
         return [Embedding("list", self.tables[self.table].rows, True, bool(self.options.weights))]

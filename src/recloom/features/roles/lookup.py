@@ -15,12 +15,14 @@ from recloom.data.settings import Section
 from recloom.errors import UserError
 from recloom.features.census import Census, Tallies
 from recloom.features.hashing import Buckets, WideIds
-from recloom.features.roles.base import Encoded, Kept, Role
+from recloom.features.roles.base import Encoded, Kept, Role, look_up_texts
 from recloom.features.rows import Integers
 from recloom.features.settings import TableRows
-from recloom.features.vocabulary import Vocabulary
 
-_TIDY = re.compile(r"[0-9]{1,15}|(?!true$|false$)[a-z_]\w*", re.ASCII | re.IGNORECASE)
+# These are a short whole number, and trimmed ASCII that is neither a boolean nor like a number.
+_TIDY = re.compile(
+    r"[0-9]{1,15}|(?!true$|false$|[0-9.e+-]+$| )[ -~]*[!-~]", re.ASCII | re.IGNORECASE
+)
 
 
 class TableOptions(Section):
@@ -118,13 +120,12 @@ class Lookup(Role[TableOptionsT]):
         ids, *others = self.ids(chunk)
         return _encoded(self.tables[self.table].look_up(ids), *others)
 
-    def tidy_rows(self, ids: list[str]) -> Integers | None:
+    def tidy_rows(self, ids: Sequence[Any]) -> list[int] | None:
         """Look ids up, if all are of the kind that reading leaves as they are."""
-        if not all(map(_TIDY.fullmatch, ids)):
+        texts = [str(x) for x in ids if type(x) in (str, int)]
+        if len(texts) < len(ids) or not all(map(_TIDY.fullmatch, texts)):
             return None
-        if isinstance(table := self.tables[self.table], Vocabulary):
-            return table.look_up_texts(ids)
-        return table.look_up(pa.array(ids, pa.large_string()))
+        return look_up_texts(self.tables[self.table], texts)
 
     def encode_kept(self, kept: Kept) -> Encoded:
         (numbers, *others), rows = kept, self._owner._rows

@@ -29,7 +29,7 @@ from recloom.features.decimals import Marks
 from recloom.features.kinds import Guess
 from recloom.features.quantiles import Floats
 from recloom.features.roles.amount import Amount
-from recloom.features.roles.base import Embedding, Encoded, Kept, Role
+from recloom.features.roles.base import Embedding, Encoded, Kept, Role, Tidy, look_up_texts
 from recloom.features.roles.times import Time
 from recloom.features.sample import ColumnSample, distinct, holds, share
 from recloom.features.vocabulary import Vocabulary
@@ -151,20 +151,20 @@ class Number(Amount[NumberOptions]):
         return ids + super().embeddings()
 
     def encode(self, chunk: Chunk) -> Encoded:
-        return self._with_ids(self.read(chunk))
-
-    def encode_tidy(self, cells: Sequence[Any]) -> Encoded | None:
-        if all(type(cell) in (int, float) and abs(cell) < 1e15 for cell in cells):
-            return self._with_ids(np.array(cells, np.float64))
-        return None
-
-    def _with_ids(self, amounts: Floats) -> Encoded:
-        encoded = self.encode_amounts(amounts)
+        encoded = self.encode_amounts(amounts := self.read(chunk))
         if self.column not in self.tables:
             return encoded
         (whole, ids), rows = whole_numbers(amounts), np.zeros(len(amounts), np.int64)
         rows[whole] = self.tables[self.column].look_up(ids)
         return encoded._replace(ids=[rows, *encoded.ids])
+
+    def encode_tidy(self, cell: Any) -> Tidy | None:
+        if type(cell) not in (int, float) or not abs(cell) < 1e15:
+            return None
+        words = self.words_of(cell)
+        if (table := self.tables.get(self.column)) is not None:
+            words[1:1] = look_up_texts(table, [str(int(cell))]) if cell == int(cell) else [0]
+        return Tidy(words)
 
     def encode_kept(self, kept: Kept) -> Encoded:
         encoded = super().encode_kept(kept)

@@ -1,6 +1,5 @@
 """A column of dates or times."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from recloom.errors import UserError
 from recloom.features.kinds import Guess
 from recloom.features.quantiles import Floats
 from recloom.features.roles.amount import Amount
-from recloom.features.roles.base import Embedding, Encoded
+from recloom.features.roles.base import Embedding, Encoded, Tidy
 from recloom.features.sample import ColumnSample, holds, share
 
 _DAY_FIRST, _MONTH_FIRST = r"^(1[3-9]|[23]\d)[-/.]\d", r"^\d\d?[-/.](1[3-9]|[23]\d)[-/.]"
@@ -102,10 +101,13 @@ class Time(Amount[TimeOptions]):
     def read(self, chunk: Chunk) -> Floats:
         return read_times(chunk, self.column, self.options.format)
 
-    def encode_tidy(self, cells: Sequence[Any]) -> Encoded | None:
-        if self.options.format == "auto" and all(type(x) is int and 1e9 < x < 1.9e9 for x in cells):
-            return self.encode_amounts(np.array(cells, np.float64))
-        return None
+    def encode_tidy(self, cell: Any) -> Tidy | None:
+        if self.options.format != "auto" or type(cell) is not int or not 1e9 < cell < 1.9e9:
+            return None
+        cycles = (
+            (cell // seconds + first) % count + 1 for seconds, first, count in _CYCLES.values()
+        )
+        return Tidy([*self.words_of(cell), *cycles])
 
     @property
     def is_embedded(self) -> bool:

@@ -30,9 +30,7 @@ def listed_items(file: str | None, column: str) -> pa.Array | None:
     with contextlib.suppress(EmptyFile, NoRows):  # On some days, nothing is denied.
         for source in open_sources([file], ReadSettings(), [column]):
             if len(source.columns) == 1 and column not in source.columns and source.has_lines:
-                [source] = open_sources(
-                    [source.path], ReadSettings(header=False, names=[column]), ()
-                )  # type: ignore[list-item]
+                [source] = open_sources([file], ReadSettings(header=False, names=[column]), ())
             source.require([column], "to list items by")
             parts += [read_ids(chunk, column) for chunk in source.chunks([column], Skipped(False))]
     return pa.concat_arrays(parts)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from recloom._io.remote import absolute, is_url
-from recloom.artifact import run_folder
+from recloom.artifact import layout, run_folder
 from recloom.artifact.manifest import RunManifest
 from recloom.artifact.mirror import local_copy
 from recloom.artifact.published import versions_in
@@ -84,7 +84,7 @@ def check_stream(config: Config) -> None:
         publish
         and (out := Path(publish)).exists()
         and not versions_in(out)
-        and (out.is_file() or any(out.glob("[!.]*")))
+        and (out.is_file() or any(x.name != layout.PINNED for x in out.glob("[!.]*")))
     ):
         raise UserError(f"{publish} holds other files. Publish to a folder of its own.")
 
