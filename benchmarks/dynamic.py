@@ -58,7 +58,7 @@ def torchrec(tables):
         for x in tables
     }
     collisions = mc.ManagedCollisionCollection(managed, configs)
-    bags = FusedEmbeddingBagCollection(configs, RowWiseAdagrad, {"lr": 0.05}, cpu)
+    bags = FusedEmbeddingBagCollection(configs, RowWiseAdagrad, {"lr": 0.05}, device=cpu)
 
     def prepared(ids, offsets):
         batch = KeyedJaggedTensor(
@@ -80,7 +80,15 @@ def main():
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
-    print_header("Workload", "Plain, ms", "Dynamic", "Of plain", "TorchRec", "Speed-up")
+    print_header(
+        "Workload",
+        "Plain, ms",
+        "Filling",
+        "Of plain",
+        "All stored, of plain",
+        "TorchRec",
+        "Speed-up",
+    )
     for name in arguments.names:
         tables = (workload := case(name)[0]).tables
         sides = [
@@ -89,14 +97,25 @@ def main():
         ]
         sides += [] if arguments.no_peer else [torchrec(tables)]
         seconds = [[] for _ in sides]
-        for ids, offsets, _ in workload.batches(WARM + TIMED):
-            for side, own in zip(sides, seconds, strict=True):
+        batches = list(workload.batches(WARM + TIMED))
+        for number, (ids, offsets, _) in enumerate(batches + batches[WARM:]):
+            for side, own in zip(
+                sides if number < len(batches) else sides[:2], seconds, strict=False
+            ):
                 step, began = side(ids, offsets), perf_counter()
                 step()
                 own.append(perf_counter() - began)
-        plain, dynamic, *peer = (1e3 * median(own[WARM:]) for own in seconds)
+        plain, dynamic, *peer = (1e3 * median(own[WARM : WARM + TIMED]) for own in seconds)
+        stored = median(seconds[1][-TIMED:]) / median(seconds[0][-TIMED:])
         others = [f"{peer[0]:.0f}", f"{peer[0] / dynamic:.0f}x"] if peer else ["-", "-"]
-        print_row(name, f"{plain:.2f}", f"{dynamic:.2f}", f"{dynamic / plain:.2f}", *others)
+        print_row(
+            name,
+            f"{plain:.2f}",
+            f"{dynamic:.2f}",
+            f"{dynamic / plain:.2f}",
+            f"{stored:.2f}",
+            *others,
+        )
 
 
 if __name__ == "__main__":

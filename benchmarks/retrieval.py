@@ -98,8 +98,17 @@ def search(options):
     """Random vectors of dim 64 and 20 seen items. Recloom also adds 100 neighbours of each."""
     from implicit.cpu.als import AlternatingLeastSquares
     from scipy.sparse import csr_matrix
+    from threadpoolctl import threadpool_limits
 
-    print_header("Users", "Items", "Vectors alone, s", "Blend", "implicit", "Memory / tables")
+    print_header(
+        "Users",
+        "Items",
+        "Vectors alone, s",
+        "Blend",
+        "implicit",
+        "With one BLAS thread",
+        "Memory / tables",
+    )
     random = np.random.default_rng(0)
     for users, items in ((22_000, 12_000), (500, 1_000_000)):
         vectors, queries = (random.standard_normal((x, 64), np.float32) for x in (items, users))
@@ -112,7 +121,10 @@ def search(options):
         peer.user_factors, peer.item_factors = queries, vectors
         matrix = csr_matrix((lists.weights, seen, lists.offsets), (users, items))
         calls = [(x.top, queries, lists, 10) for x in own]
-        calls.append((peer.recommend, np.arange(users), matrix, 10))
+        calls += [
+            (x, np.arange(users), matrix, 10)
+            for x in (peer.recommend, threadpool_limits.wrap(1, "blas")(peer.recommend))
+        ]
         times = [[] for _ in calls]
         for _, ((call, *given), spent) in itertools.product(
             range(3), zip(calls, times, strict=True)

@@ -71,12 +71,8 @@ def news(options, scratch):
         "--out",
         scratch / "run",
     )
-    sides = {
-        "Recloom": pd.read_parquet(scratch / "run/predictions.parquet")
-        .sort_values("row")
-        .filter(like="score")
-        .to_numpy()[:, 0]
-    }
+    own = pd.read_parquet(scratch / "run/predictions.parquet").sort_values("row")
+    sides = {"Recloom": own.click_output.to_numpy()}
     for title, given in {
         "Vowpal Wabbit": "",
         "Vowpal Wabbit, --sgd --power_t 0 -l 0.1": "--sgd --power_t 0 -l 0.1",

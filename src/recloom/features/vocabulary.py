@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from recloom._native.lazy import helper, is_plain, loop, prefetch
 from recloom.data.buffers import Bytes, Integers, buffers_of, cells_of, load_word
 
-_AHEAD = 16
+_AHEAD, _COPIED = 16, 100_000
 
 
 @helper
@@ -107,10 +107,10 @@ class Vocabulary:
         self._size = 0
         self._slots = np.zeros(2, np.int64)
         self._text, self._starts = np.zeros(1, np.uint8), np.zeros(1, np.int64)
-        self.late = late
+        self.late, self._copy = late, dict[bytes, int]()
         self.rare = Counts(pa.nulls(0, pa.large_string()), np.zeros(0, np.int64))
         # Without Numba, a dictionary takes the place of the slots.
-        self.plain: dict[bytes, int] | None = {} if is_plain(len(ids or ())) else None
+        self._plain: dict[bytes, int] | None = {} if is_plain(len(ids or ())) else None
         if ids is not None:
             self._find(ids, insert=True)
 
@@ -129,6 +129,14 @@ class Vocabulary:
     def look_up(self, ids: pa.Array) -> Integers:
         return self._find(ids, insert=False)
 
+    def as_dict(self) -> dict[bytes, int] | None:
+        """A small vocabulary also gives its numbers so, which is quicker for a few ids."""
+        if self._plain is None and len(self._copy) != self._size < _COPIED:
+            self._copy = dict(
+                zip(cells_of(*buffers_of(self.ids)), range(1, self.rows), strict=True)
+            )
+        return self._plain or (self._copy if len(self._copy) == self._size else None)
+
     def add(self, ids: pa.Array) -> Integers:
         """Give each id's number, which is a new one if it had none."""
         return self._find(ids, insert=True)
@@ -138,8 +146,8 @@ class Vocabulary:
         if not len(ids):
             return numbers
         data, offsets = buffers_of(ids)
-        if self.plain is not None:
-            return self._find_plainly(self.plain, cells_of(data, offsets), insert)
+        if self._plain is not None:
+            return self._find_plainly(self._plain, cells_of(data, offsets), insert)
         if insert:
             self._make_room(len(ids), int(offsets[-1] - offsets[0]))
         self._size = _find(

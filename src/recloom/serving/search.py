@@ -19,6 +19,7 @@ from recloom.features.rows import take_lists
 Array = NDArray[Any]
 
 _BLOCK_CELLS, _STRIDE = 1 << 22, 64
+_FEWEST_USERS = 48  # With fewer in a block, the product waits for the vectors to be read.
 SHARPNESS = 300.0  # A neighbour's strength counts as log(1 + SHARPNESS * strength).
 
 
@@ -193,7 +194,7 @@ class Catalogue:
         best, values = np.full((count, k), -1, np.int64), np.full((count, k), -np.inf, np.float32)
         biases = (self.mix[2] * self.popularity).astype(np.float32)
         barred = biases if allowed is None else np.where(allowed, biases, np.float32(-np.inf))
-        height = min(max(_BLOCK_CELLS // len(self), 16), max(count, 1))
+        height = min(max(_BLOCK_CELLS // len(self), _FEWEST_USERS), max(count, 1))
         block = np.empty((height, len(self)), np.float32)
         for start in range(0, count, height):
             users = np.arange(start, min(start + height, count))

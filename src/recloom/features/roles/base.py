@@ -203,6 +203,6 @@ class Role(Kind[OptionsT]):
 
 
 def look_up_texts(table: Vocabulary | Buckets | WideIds, ids: list[str]) -> list[int]:
-    if isinstance(table, Vocabulary) and (known := table.plain) is not None:
+    if isinstance(table, Vocabulary) and (known := table.as_dict()) is not None:
         return [known.get(text.encode(), 0) for text in ids]
     return list(table.look_up(text_array(ids)).tolist())

@@ -17,7 +17,7 @@ from recloom.tasks.objective import Objective
 
 Array = NDArray[Any]
 
-_ROWS_AT_ONCE, _CHOOSING_CELLS = 1 << 18, 1_000_000
+_ROWS_AT_ONCE, _CHOOSING_CELLS = 1 << 18, 500_000
 _PRIOR_ROWS, _MOST_CELLS = 10.0, 30_000_000
 
 
@@ -38,9 +38,9 @@ def baselines(config: KnownModel, data: Prepared) -> dict[str, Any]:
     train, valid = data.train.sample(count), data.valid.sample(count)
     prior, errors = objective.scores(torch.zeros(1, objective.outputs)).numpy()[0], []
     for place in places:
-        _, codes = np.unique(
-            np.append(train.ids[:, place], valid.ids[:, place]), return_inverse=True
-        )
+        codes = np.append(train.ids[:, place], valid.ids[:, place])
+        if sizes[place] > 10 * len(codes):
+            codes = np.unique(codes, return_inverse=True)[1]
         sums = _sums(codes[: len(train)], train.labels, train.weights, codes.max() + 1)
         errors.append(np.nansum((_means(sums, prior)[codes[len(train) :]] - valid.labels) ** 2, 0))
     spans = spans_of(config.tasks)
