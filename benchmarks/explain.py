@@ -8,10 +8,10 @@ import argparse
 import tempfile
 from pathlib import Path
 from time import perf_counter
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+from sklearn.dummy import DummyClassifier
 from sklearn.inspection import permutation_importance
 from sklearn.metrics import log_loss
 
@@ -39,7 +39,7 @@ def main():
         own = job.explain(run, path, repeats=options.repeats)["importance"][LABEL]
         between = perf_counter()
         peer = permutation_importance(
-            SimpleNamespace(fit=None),
+            DummyClassifier(),
             frame[old.columns],
             frame[LABEL],
             scoring=lambda _, rows, labels: -log_loss(labels, old.score(rows)[LABEL]),

@@ -114,7 +114,7 @@ def churn(options, scratch):
     names = [f"c{n}" for n in range(40)]
     reading = (
         csv.ReadOptions(column_names=names),
-        csv.ParseOptions("\t"),
+        csv.ParseOptions(delimiter="\t"),
         csv.ConvertOptions(include_columns=names[14:], column_types=dict.fromkeys(names, "string")),
     )
     ids = csv.read_csv(log / "train.tsv", *reading)
