@@ -87,6 +87,14 @@ def test_files_of_any_format_and_later_files_give_the_same_model(recloom, frame,
     assert_same_run(tmp_path / "run", folder / "run")
 
 
+def test_a_file_that_was_learned_whole_is_not_needed_again(recloom, frame, folder, tmp_path):
+    for day, rows in enumerate([frame[:1000], frame[1000:2000], frame[2000:]]):
+        rows.to_csv(file := tmp_path / f"{day}.csv", index=False)
+        recloom("train", file, *JOB, *SMALL, "--resume", "--out", tmp_path / "run")
+        file.unlink()
+    assert_same_run(tmp_path / "run", folder / "run")
+
+
 def test_a_chain_of_deltas_equals_a_full_export_and_a_gap_is_refused(
     recloom, frame, folder, tmp_path
 ):

@@ -201,6 +201,7 @@ class Stream:
         self._input = _Pipe(scratch) if self.is_pipe else _Files(given, follow)
         self._done: dict[str, Reached] = {}
         self._begun: deque[Stretch] = deque()
+        self._last_end: float = math.inf  # This is known once the last stretch has been read.
         self._used, self._lock, self.is_closed = 0, threading.Lock(), False
 
     @property
@@ -238,12 +239,14 @@ class Stream:
                         own := Stretch(name, reached.get(name, Reached()), after, place)
                     ) not in begun:
                         self._begun.append(own)
+                    self._last_end = math.inf
                 reached[name] = after
                 with contextlib.suppress(EmptyFile):
                     for chunk in read(file):
                         numbers, place = np.arange(place, place + len(chunk)), place + len(chunk)
                         if place > used:
                             yield replace(chunk, numbers=numbers).only(numbers >= used)
+                self._last_end = place
             if not self.goes_on:
                 return
             yield None
@@ -253,12 +256,18 @@ class Stream:
         """Note that all rows before this place have been used."""
         self._used = rows
         with self._lock:
-            while len(self._begun) > 1 and self._begun[1].first <= rows:
-                stretch = self._begun.popleft()
-                self._done[stretch.name] = stretch.after
+            self._retire()
+
+    def _retire(self) -> None:
+        """Mark the stretches whose rows are all used, so that a resume can do without them."""
+        begun = self._begun
+        while begun and (begun[1].first if len(begun) > 1 else self._last_end) <= self._used:
+            stretch = begun.popleft()
+            self._done[stretch.name] = stretch.after
 
     def state_dict(self) -> dict[str, Any]:
         with self._lock:
+            self._retire()
             place = {"done": self._done, "begun": list(self._begun)[:1]}
             # As one text, since there may be very many files.
             return {"used": self._used, "place": json.dumps({} if self.is_pipe else place)}
