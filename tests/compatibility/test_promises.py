@@ -1,6 +1,6 @@
 """What a release promises: its public surface, and that what it has stored still opens.
 
-Never change or remake a format-N folder. A new format gets a folder of its own.
+Never change or remake a format-N folder. A new format gets a folder and tests of its own.
 """
 
 import json
@@ -66,9 +66,9 @@ def test_a_signature_may_only_gain_optional_arguments(present, kept):
     assert keeps(present, "f(a, b=(1, 2), *, c=3)") == kept
 
 
-@pytest.fixture(params=sorted(path.name for path in HERE.glob("format-*")))
-def stored(request, tmp_path):
-    return shutil.copytree(HERE / request.param, tmp_path / "stored")
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(HERE / "format-1", tmp_path / "stored")
 
 
 @pytest.mark.parametrize("model", ["run", "bundle"])
