@@ -23,7 +23,8 @@ from recloom.job.training.hooks import JobHooks
 from recloom.models import DCNv2
 
 STEPS, ROUNDS = 100, 101
-CONFIG = Config(training={"average_decay": 0.0})  # averaging is training, not the loop's overhead
+# Averaging is training, and not the loop's overhead.
+CONFIG = Config(training={"average_decay": 0.0, "patience": 2})
 
 
 class Batch(NamedTuple):
@@ -85,7 +86,9 @@ SIDES = {
     "No hooks": with_hooks(lambda folder: []),
     "Default hooks": with_hooks(lambda folder: None),
     "Hooks of `recloom train`": with_hooks(
-        lambda folder: JobHooks(CONFIG.training, CONFIG.run, [], folder, []).all
+        lambda folder: (
+            JobHooks(CONFIG.training, CONFIG.run, [], folder, [], ("loss", "min"), None).all
+        )
     ),
 }
 
