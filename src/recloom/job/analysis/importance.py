@@ -12,6 +12,7 @@ from recloom.job.analysis.judged import JudgedRows
 from recloom.job.scoring.saved import SavedModel
 
 _AT_ONCE = 1 << 15
+_BATCH = 2048  # Each layer's outputs then stay in the processor's cache.
 
 
 def sample_of(parts: Iterable[Rows], most: int) -> tuple[Rows, int]:
@@ -40,7 +41,7 @@ def outputs_with(saved: SavedModel, rows: Rows, part: Part, takers: Array, donor
     for start in range(0, len(takers), _AT_ONCE):
         own = slice(start, start + _AT_ONCE)
         part.put(changed := rows.take(takers[own]), rows, donors[own])
-        outputs[own] = saved.outputs(changed).numpy()
+        outputs[own] = saved.outputs(changed, _BATCH).numpy()
     return outputs
 
 

@@ -118,14 +118,14 @@ class SavedModel:
         model.load_state_dict(weights)
         return model.eval()
 
-    def batches(self, rows: Rows) -> Loader:
-        return Loader(rows, self.encoder.shape, SCORING_BATCH)
+    def batches(self, rows: Rows, size: int = SCORING_BATCH) -> Loader:
+        return Loader(rows, self.encoder.shape, size)
 
-    def outputs(self, rows: Rows) -> torch.Tensor:
+    def outputs(self, rows: Rows, batch_size: int = SCORING_BATCH) -> torch.Tensor:
         _Process.has_model = True  # It may have come here by pickle.
-        tasks = self.objective.outputs
+        tasks, batches = self.objective.outputs, self.batches(rows, batch_size)
         with torch.no_grad():
-            return torch.cat([outputs_of(self.model, batch, tasks) for batch in self.batches(rows)])
+            return torch.cat([outputs_of(self.model, batch, tasks) for batch in batches])
 
     def labelled(self, chunks: Iterable[Chunk], skipped: Skipped) -> Iterator[tuple[Chunk, Rows]]:
         reader, count = self.config.targets, 0
