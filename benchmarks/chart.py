@@ -11,11 +11,11 @@ BARS = [
     ("DLRM step on two ranks, over TorchRec", "| Recloom |", 0),
     ("Encoding a TSV file, over pandas", "| 1,000,000 | Recloom |", 0),
     *(
-        (f"Embedding step, {name}, over FBGEMM", "| Step, over FBGEMM |", place)
-        for place, name in enumerate(["onehot", "multihot", "wide", "small", "single"])
+        (f"Embedding step, {name}, over FBGEMM", f"| {name} |", 2)
+        for name in ("onehot", "multihot", "wide", "small", "single")
     ),
 ]
-LEFT, UNIT, ROW = 290, 50, 26
+LEFT, UNIT, ROW = 290, 34, 26
 
 
 def chart():
@@ -26,7 +26,7 @@ def chart():
         '<rect width="100%" height="100%" fill="white"/>',
     ]
     for number, (title, start, place) in enumerate(BARS):
-        row = next(line for line in lines if line.startswith(start))
+        row = next(x for x in lines if x.startswith(start) and re.search(r"\dx", x))
         ratio, top = float(re.findall(r"([\d.]+)x", row)[place]), 10 + ROW * number
         width = round(UNIT * ratio)
         parts += [
