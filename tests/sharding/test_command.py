@@ -238,7 +238,8 @@ def test_two_hosts_with_torchrun(recloom, data, alone, hosts, start, tmp_path):
         )
         for number, name in enumerate(hosts)
     ]
-    assert ["The model is in" in finish(process)[0] for process in processes] == [True, False]
+    # The first host waits for the second, so the second's failure would look like a hang.
+    assert ["The model is in" in finish(x)[0] for x in reversed(processes)] == [False, True]
     assert_same_run(recloom, data, tmp_path / "run", alone)
     link = ["ip", "-json", "-statistics", "-n", hosts[1], "link", "show", "cable"]
     [cable] = json.loads(subprocess.run(link, capture_output=True, check=True).stdout)

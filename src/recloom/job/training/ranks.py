@@ -78,6 +78,9 @@ def joined(run: RunSettings, timeout: float, place: Place) -> Iterator[ProcessGr
         if device.type == "cuda":
             _require_own_gpus(group.gather(_gpu_name(device).encode()))
         yield group if device.type == "cpu" else ProcessGroup.of_all_ranks(device, timeout)
+        # Gloo's threads end only when nothing refers to their channel. One that is still freeing
+        # a tensor when Python exits would abort a rank whose work is done.
+        group.tensors = group.messages = None
     except RuntimeError as error:
         if (lost := _as_lost_rank(error, timeout)) is None:
             raise
