@@ -234,7 +234,7 @@ def test_it_shows_in_workloads_and_plans(tmp_path):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_cache_over_a_file_equals_the_whole_table(name, tmp_path):
+def test_a_cache_over_a_file_equals_the_whole_table(name, tmp_path, pytestconfig):
     def pair(**options):
         torch.manual_seed(0)
         op = BatchedEmbedding([Table("t", 500, 4, "mean", **options)], [0, 0, 0])
@@ -253,9 +253,11 @@ def test_a_cache_over_a_file_equals_the_whole_table(name, tmp_path):
             sum(op(*call).sin().sum() for call in calls).backward()
             optimizer.step()
     ends = [[op.state_dict(), optimizer.state_dict()["state"]] for op, optimizer in sides]
-    torch.testing.assert_close(*ends, rtol=0, atol=0)
+    # The GPU's kernels group a row's gradients by their places among all rows, which a cache moves.
+    exactly = {} if pytestconfig.option.gpu_kernels else {"rtol": 0, "atol": 0}
+    torch.testing.assert_close(*ends, **exactly)
     assert sides[0][0].counters("t")["evictions"] > 100
-    assert torch.equal(pair(path=tmp_path / "t")[0].weight("t"), sides[1][0].weight("t"))
+    assert torch.equal(pair(path=tmp_path / "t")[0].weight("t").cpu(), ends[0][0]["t.weight"].cpu())
 
 
 def test_a_cache_refuses_bad_ids_and_too_many():

@@ -162,6 +162,7 @@ class BatchedEmbedding(Operator):
             if translation.bad and self.bad_ids == "raise":
                 self._refuse_ids(kernels, device, bounds, *given)
             lookups = super()._check_call(kernels, device, translation.rows.to(device), *given[1:])
+            self.synchronize()  # A call that a GPU refuses must not admit or evict any id.
             for span in translation.admit(self._states_of):
                 lookups.rows[span] = translation.rows[span].to(device)
         translation.held_by(lookups.rows)
