@@ -68,6 +68,7 @@ def commands(page):
     ],
     ids=lambda page: page.name,
 )
+@pytest.mark.slow
 def test_commands(page, recloom, beside_clicks, tmp_path):
     for line in commands(page):
         command, _, target = line.partition(" > ")
@@ -77,6 +78,7 @@ def test_commands(page, recloom, beside_clicks, tmp_path):
     assert list(tmp_path.rglob("report.html"))
 
 
+@pytest.mark.slow
 def test_the_tutorial(recloom, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, last = blocks(TUTORIAL, "python")

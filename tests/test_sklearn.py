@@ -21,6 +21,7 @@ QUICK = {"epochs": 3, "lr": 0.05, "settings": {"model.rounds": 20}}
     [RecloomClassifier(**QUICK), RecloomRegressor(**QUICK)],
     expected_failed_checks=lambda _: CANNOT_APPLY,
 )
+@pytest.mark.slow
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
 

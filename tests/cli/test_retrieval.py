@@ -53,6 +53,7 @@ def top(recloom, tmp_path):
 
 
 @pytest.mark.parametrize("name", RETRIEVERS)
+@pytest.mark.slow
 def test_every_model_learns_exports_and_serves(name, recloom, folder, top, tmp_path):
     run, bundle = tmp_path / "run", tmp_path / "bundle"
     said = recloom("train", folder / "events.csv", *EVENTS, *QUICK, f"--model={name}", "--out", run)

@@ -29,6 +29,7 @@ def work():
         ("None", "threading.Thread(target=work).start()", 0),
     ],
 )
+@pytest.mark.slow
 def test_a_profiler_that_is_never_stopped_writes_its_capture(tmp_path, schedule, call, code):
     program = PROGRAM.format(schedule=schedule, call=call)
     done = subprocess.run(

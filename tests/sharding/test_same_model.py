@@ -67,6 +67,7 @@ def with_every_optimizer(placement):
 
 @ranks
 @placements
+@pytest.mark.slow
 def test_each_placement_pooling_and_optimizer(on_ranks, count, placement):
     on_ranks(count, with_every_optimizer, placement)
 
@@ -85,6 +86,7 @@ def test_each_placement_pooling_and_optimizer(on_ranks, count, placement):
     ],
     ids=["weights", "reference", "clipped", "five rows", "empty batches", "other order", "by Gloo"],
 )
+@pytest.mark.slow
 def test_each_placement_with(on_ranks, placement, options):
     on_ranks(3 if "model" in options else 2, partial(compare, **options), everywhere(placement))
 

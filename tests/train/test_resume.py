@@ -115,6 +115,7 @@ SETUPS = {
 @pytest.mark.filterwarnings("ignore:.set_vital")
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("ending", ["crash", "signal"])
+@pytest.mark.slow
 def test_a_run_that_ends_at_any_event_resumes_to_the_same_result(tmp_path, setup, ending):
     options = SETUPS[setup]
     expected = whole_job(tmp_path / "whole", **options)
@@ -133,6 +134,7 @@ def test_a_run_that_ends_at_any_event_resumes_to_the_same_result(tmp_path, setup
 @pytest.mark.filterwarnings("ignore:.set_vital")
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("ending", ["crash", "signal"])
+@pytest.mark.slow
 def test_a_run_that_ends_around_its_opening_validation_resumes(tmp_path, setup, ending):
     options = SETUPS[setup] | {"validate_first": True}
     expected = whole_job(tmp_path / "whole", **options)
