@@ -49,6 +49,8 @@ _LAYOUTS = [
     )
 ]
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+SERIAL = r"^\d{5}([.,]\d+)?$"  # A spreadsheet counts days, and 1970 begins at the next number.
+_SERIAL_OF_1970 = 25_569
 _FINE_FRACTION = r"(:\d\d|^\d{9,10}|\d{14}|[Tt_ -]\d{6})[.,]\d{7}"  # of a second
 
 
@@ -129,6 +131,11 @@ def _cut_at_microseconds(text: pa.Array, format: str) -> tuple[pa.Array, Rests]:
 def _parsed(
     chunk: Chunk, name: str, text: pa.Array, format: str, section: str
 ) -> NDArray[np.float64]:
+    if format == "excel":
+        is_serial = matches(text, SERIAL)
+        times = _parsed(chunk, name, pc.if_else(is_serial, "", text), "auto", section).copy()
+        times[is_serial] = from_serials(text.filter(is_serial))
+        return times
     if "%" not in format and (quick := _quickly(text)) is not None:
         return quick
     encoded = pc.dictionary_encode(text)
@@ -181,6 +188,13 @@ def from_epoch(counts: NDArray[np.float64]) -> NDArray[np.float64]:
     seconds = np.where(counts == 0, 0.0, np.nan)
     for unit in _PER_SECOND.values():
         seconds = np.where((counts >= 1e8 * unit) & (counts < 1e10 * unit), counts / unit, seconds)
+    return seconds
+
+
+def from_serials(text: pa.Array) -> NDArray[np.float64]:
+    """Read a spreadsheet's counts of days to the millisecond, which is all that it keeps."""
+    days = as_numpy(pc.replace_substring(text, ",", ".").cast(pa.float64()))
+    seconds: NDArray[np.float64] = np.round((days - _SERIAL_OF_1970) * 86_400, 3)
     return seconds
 
 

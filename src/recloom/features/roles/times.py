@@ -10,8 +10,10 @@ from pydantic import field_validator
 
 from recloom.data.cells.numbers import Rests, plain_numbers
 from recloom.data.cells.times import (
+    SERIAL,
     fields_of,
     from_epoch,
+    from_serials,
     is_time,
     parse_time,
     read_instants,
@@ -29,7 +31,7 @@ from recloom.features.sample import ColumnSample, holds, share
 
 _DAY_FIRST = r"^(1[3-9]|[23]\d)[-/.]\d"
 _MONTH_FIRST = r"^\d\d?[-/.](1[3-9]|[23]\d)[-/.]"
-_YEAR_2033 = 2e9
+_YEAR_1995, _YEAR_2033 = 7.9e8, 2e9
 # These could pass for counts since 1970.
 _DATE_AND_HOUR = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])"
 _DIGITS_ONLY = {f"{_DATE_AND_HOUR}$": "%Y%m%d%H", rf"{_DATE_AND_HOUR}[0-5]\d$": "%Y%m%d%H%M"}
@@ -41,13 +43,13 @@ _TIDY = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\dZ?)?", re.ASCII)
 
 class TimeOptions(Section):
     format: str = "auto"
-    """time: dmy or mdy for 01/02/2024, or a strptime pattern such as %y%m%d%H."""
+    """time: dmy or mdy for 01/02/2024, excel for 45376.5, or a strptime pattern like %y%m%d%H."""
 
     @field_validator("format")
     @classmethod
     def _known_format(cls, format: str) -> str:
-        if format not in ("auto", "dmy", "mdy") and "%" not in format:
-            raise ValueError("give auto, dmy, mdy, or a strptime pattern such as %d.%m.%Y")
+        if format not in ("auto", "dmy", "mdy", "excel") and "%" not in format:
+            raise ValueError("give auto, dmy, mdy, excel, or a strptime pattern such as %d.%m.%Y")
         return format
 
 
@@ -56,7 +58,7 @@ class Time(Amount[TimeOptions]):
     Options = TimeOptions
     spelling = ("format",)
     precedence = 40  # A count of seconds would also pass for a number.
-    inferred_for = "Dates and times. Counts since 1970, if named like a time"
+    inferred_for = "Dates and times. Counts since 1970 or a spreadsheet's, if named like a time"
     becomes = "As a number, with embeddings of its hour and weekday"
     examples = ("2024-03-25 18:29", "2024-03-26", "25 Mar 2024", "2024-04-01T07:00:00Z")
 
@@ -67,6 +69,10 @@ class Time(Amount[TimeOptions]):
         if not len(text):
             return None
         named = is_named_like_a_time(name)
+        if named and share(text, SERIAL) == 1:
+            seconds = from_serials(text)
+            if seconds.min() > _YEAR_1995 and seconds.max() < _YEAR_2033:
+                return Guess(cls.name, "a spreadsheet's serial dates", {"format": "excel"})
         numbers = plain_numbers(text)
         if numbers is not None:
             if not named:
