@@ -80,7 +80,7 @@ def test_tags_and_words_are_judged_one_by_one(steady):
     assert effects["tags"]["has promo"] > effects["tags"]["has plain"] + 0.2
     assert next(iter(effects["title"])) == "has free"
     assert effects["title"]["has free"] > effects["title"]["has storm"] + 0.2
-    assert steady["drift"] == []
+    assert steady["drift"] == steady["miscalibrated"] == []
     assert {"genres", "year"} & {*steady["droppable"]}
 
 
@@ -100,6 +100,33 @@ def test_a_tag_or_a_word_that_takes_over_is_drift(folder, tmp_path):
     assert moved.keys() == {"genres", "title"}
     assert re.fullmatch(r"has (Horror: \d%.* 100%|Mild: 9\d%.* 0%) now", moved["genres"])
     assert "genres" not in found["droppable"]
+
+
+def test_a_label_that_changes_while_no_column_does_is_found(recloom, tmp_path):
+    def rows(count, seed, rate=0.5, spend=100, shares=(0.6, 0.398, 0.002)):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=count)
+        labels = {
+            "click": (rng.random(count) < rate) * 1,
+            "spend": spend + 10 * x + rng.normal(size=count),
+            "kind": rng.choice(["a", "b", "rare"], count, p=shares),
+        }
+        return pd.DataFrame({"x": x, **labels})
+
+    rows(8000, 0).to_csv(tmp_path / "train.csv", index=False)
+    given = "--label=click", "--label=spend", "--label=kind", "--set=labels.kind=multiclass"
+    run = tmp_path / "run"
+    recloom("train", tmp_path / "train.csv", *given, "--model=lr", "--out", run)
+    for count, seed in [(4000, 1), (200, 2), (200, 3), (3, 4)]:
+        assert explained(run, rows(count, seed), tmp_path)["miscalibrated"] == []
+    later = rows(4000, 5, rate=0.2, spend=110, shares=(0.6, 0.3, 0.1))
+    found = explained(run, later, tmp_path)
+    means = {x["score"]: x["mean_label"] for x in found["miscalibrated"]}
+    expected = later.assign(kind_score_b=later.kind == "b", kind_score_rare=later.kind == "rare")
+    expected = expected.rename(columns={"click": "click_score", "spend": "spend_score"})
+    assert means == pytest.approx(dict(expected.filter(like="score").mean()))
+    assert found["drift"] == []
+    assert "too high or too low" in "".join(explanation_html(found | {"source": ""}))
 
 
 def test_values_beyond_the_training_range_are_told_as_they_are(folder, tmp_path):
@@ -409,6 +436,25 @@ def test_the_breakdowns_add_up_to_the_whole(shop):
         assert title in page
 
 
+def test_a_members_curve_is_not_passed_off_as_the_models(recloom, shop, tmp_path):
+    given = "--user=user_id", "--item=item_id", "--time=time", "--epochs=1"
+    signals = '--set=retrieval.signals=["trending", "follows", "learnt"]'
+    recloom("train", shop / "later.csv", *given, signals, "--out", tmp_path / "run")
+    curves = (tmp_path / "run/report.html").read_text().split("<h2>Learning curves")[1]
+    assert "of the learnt signal alone" in curves
+    assert "Its own ndcg@10" in curves
+
+
+def test_serial_dates_give_the_model_that_written_dates_do(recloom, shop, tmp_path):
+    log, figures = pd.read_csv(shop / "train.csv"), []
+    for times in (pd.to_datetime(log.time, unit="s"), log.time / 86_400 + 25_569):
+        log.assign(time=times).to_csv(file := tmp_path / f"{len(figures)}.csv", index=False)
+        given = "--user=user_id", "--item=item_id", "--time=time", "--out", file.with_suffix("")
+        recloom("train", file, *given, '--set=retrieval.signals=["trending", "follows"]')
+        figures.append(recloom("evaluate", given[-1], shop / "later.csv", "--json").out)
+    assert figures[0] == figures[1]
+
+
 def test_explaining_a_recommender(recloom, shop, tmp_path):
     run = shutil.copytree(shop / "run", tmp_path / "run")
     given = "--rows=150", "--repeats=2", "--json", "--report", tmp_path / "page.html"
@@ -438,3 +484,5 @@ def test_other_popular_items_are_drift_and_learnt_events_give_no_verdict(recloom
     log[4000:4001].assign(u=999).to_csv(tmp_path / "one.csv", index=False)
     recloom("train", tmp_path / "one.csv", "--init-from", run, "--out", tmp_path / "next")
     assert lead(tmp_path / "next/report.html").startswith("There is no verdict")
+    one = log[4000:][log.u[4000:] == log.u[4000]]
+    assert " of 1 user, the model" in explained(run, one, tmp_path)["verdict"]

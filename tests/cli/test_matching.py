@@ -144,7 +144,7 @@ def test_the_next_days_events_must_share_an_id_with_the_run(recloom, run, file, 
     said = recloom("train", file("user,item,time\na,17,8\na,18,9\n"), *options, code=2).err
     assert "No user and no item of the events" in said
     said = recloom("train", file("user,item,time\na,00017,8\na,18,9\n"), *options).err
-    assert "1 of the events' 1 users, and 1 of their 2 items, are new" in said
+    assert "1 of the events' 1 user, and 1 of their 2 items, are new" in said
 
 
 @pytest.mark.parametrize("job", [COUNTED, ("--label=time", "--model=lr", "--epochs=1")])

@@ -1,4 +1,4 @@
-"""Sizes as people read them."""
+"""Sizes and counts as people read them."""
 
 
 def bytes_text(count: float) -> str:
@@ -6,3 +6,8 @@ def bytes_text(count: float) -> str:
         if count >= size:
             return f"{count / size:,.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def count_text(count: int, noun: str) -> str:
+    """The `noun` is a singular whose plural adds an s."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from recloom._io.remote import located
+from recloom._io.units import count_text
 from recloom.cli import output
 from recloom.cli.arguments import EscapeFormulas, Model, OutFile, Overwrite
 from recloom.cli.predict import check_out
@@ -56,4 +57,4 @@ def audience(
         with sent_to(place) as path:
             written = write_rows(iter([rows]), path, escape_formulas)
     output.show_escaped(written.escaped)
-    output.note(f"Wrote {written.rows:,} users to {place}.")
+    output.note(f"Wrote {count_text(written.rows, 'user')} to {place}.")

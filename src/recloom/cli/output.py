@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
+from recloom._io.units import count_text
 from recloom.errors import UserError
 from recloom.job.results import Figures, Remark, Summary, for_json, printable
 
@@ -69,7 +70,7 @@ def show_remarks(remarks: Iterable[str]) -> None:
 def show_escaped(cells: int) -> None:
     if cells:
         note(
-            f"Escaped {cells:,} {'cell' if cells == 1 else 'cells'} that a spreadsheet would run, "
+            f"Escaped {count_text(cells, 'cell')} that a spreadsheet would run, "
             "with an apostrophe in front. For exact text, write Parquet or pass "
             "--no-escape-formulas."
         )

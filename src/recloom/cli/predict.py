@@ -8,6 +8,7 @@ from typer import Option
 
 from recloom._io.remote import Location, Url, located
 from recloom._io.table_writer import PART_PATTERN, SUFFIXES, is_folder_of_parts
+from recloom._io.units import count_text
 from recloom.cli import output
 from recloom.cli.arguments import (
     EscapeFormulas,
@@ -81,7 +82,7 @@ def predict(
         written = scorer.predict(data, place, keep or [], escape_formulas, explainer)
     output.show_remarks(scorer.remarks(with_unseen_ids=True))
     output.show_escaped(written.escaped)
-    output.note(f"Wrote {written.rows:,} rows to {place}.")
+    output.note(f"Wrote {count_text(written.rows, 'row')} to {place}.")
 
 
 def check_rows_out(out: Location, inputs: Sequence[str], overwrite: bool) -> None:

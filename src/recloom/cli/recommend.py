@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from recloom._io.remote import located
+from recloom._io.units import count_text
 from recloom.cli import output
 from recloom.cli.arguments import (
     EscapeFormulas,
@@ -114,4 +115,5 @@ def recommend(
     if saved.skipped.rows:
         output.note(saved.skipped.summary())
     output.show_escaped(written.escaped)
-    output.note(f"Wrote {written.rows:,} rows for {len(users.ids):,} users to {place}.")
+    counts = f"{count_text(written.rows, 'row')} for {count_text(len(users.ids), 'user')}"
+    output.note(f"Wrote {counts} to {place}.")

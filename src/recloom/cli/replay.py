@@ -9,6 +9,7 @@ import tomli_w
 from rich.console import Console
 from typer import Option
 
+from recloom._io.units import count_text
 from recloom.cli import output
 from recloom.cli.arguments import (
     AsJson,
@@ -91,8 +92,9 @@ def _show_replay(report: Mapping[str, Any]) -> None:
     out, results = console(stderr=False), report["results"]
     common, labels = _labels(results)
     distinct = report["distinct_rows"] / (report["lookups"] or 1)
+    features = count_text(report["features"], "feature")
     out.print(
-        f"{_some(report['features'], 'feature')} in {_some(report['tables'], 'table')} of "
+        f"{features} in {count_text(report['tables'], 'table')} of "
         f"{report['rows']:,} rows in all. A batch has {report['lookups']:,.0f} lookups of "
         f"{report['distinct_rows']:,.0f} distinct rows ({distinct:.0%}).",
         soft_wrap=True,
@@ -140,10 +142,6 @@ def _show_peers(out: Console, labels: Sequence[str], results: Sequence[Result]) 
         out.print(reason)
 
 
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _labels(results: Sequence[Result]) -> tuple[str, list[str]]:
     """What all settings share, and what sets each apart."""
     words = [
@@ -151,7 +149,7 @@ def _labels(results: Sequence[Result]) -> tuple[str, list[str]]:
             f"{result['index_dtype']} ids",
             f"{result['table_dtype'] or 'mixed'} tables",
             result["optimizer"] or "no training",
-            _some(result["threads"], "thread"),
+            count_text(result["threads"], "thread"),
         )
         for result in results
     ]

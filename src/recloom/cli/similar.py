@@ -1,6 +1,7 @@
 """`recloom similar`."""
 
 from recloom._io.remote import located
+from recloom._io.units import count_text
 from recloom.cli import output
 from recloom.cli.arguments import EscapeFormulas, Model, OutFile, Overwrite, Top
 from recloom.cli.predict import check_out
@@ -29,4 +30,4 @@ def similar(
         with sent_to(place) as path:
             written = write_rows(batches, path, escape_formulas)
     output.show_escaped(written.escaped)
-    output.note(f"Wrote {written.rows:,} rows to {place}.")
+    output.note(f"Wrote {count_text(written.rows, 'row')} to {place}.")

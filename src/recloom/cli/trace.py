@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
+from recloom._io.units import count_text
 from recloom.cli import output
 from recloom.cli.arguments import (
     AsJson,
@@ -40,7 +41,7 @@ def _show_trace(summary: Mapping[str, Any]) -> None:
     out, ranks = console(stderr=False), summary["ranks"]
     over = f", averaged over {len(ranks)} ranks" if len(ranks) > 1 else ""
     if steps := summary["steps"]:
-        out.print(f"{steps:,} step{'s' * (steps > 1)}, {summary['step_ms']:,.2f} ms a step{over}:")
+        out.print(f"{count_text(steps, 'step')}, {summary['step_ms']:,.2f} ms a step{over}:")
     else:
         out.print(f"No steps are marked. The capture took {summary['step_ms']:,.2f} ms{over}:")
     table = figures("Part", "ms", "Share")

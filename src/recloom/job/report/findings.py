@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from recloom._io.units import count_text
 from recloom._io.urls import is_url, without_secrets
 from recloom.job.report import html
 from recloom.job.report.charts import bars
@@ -41,7 +42,8 @@ def findings(found: Mapping[str, Any]) -> Iterator[Finding]:
     if "cautions" in found:
         yield Finding("Data from the time of training", " ".join(found["cautions"]))
     if found["rows"] < _FEW_ROWS:
-        yield Finding("Too little data", f"{found['rows']} rows cannot show weak slices or drift.")
+        rows = count_text(found["rows"], "row")
+        yield Finding("Too little data", f"{rows} cannot show weak slices or drift.")
     for label in found["importance"]:
         yield _importance(found, label)
         leaks = found["leaks"].get(label)
@@ -51,6 +53,8 @@ def findings(found: Mapping[str, Any]) -> Iterator[Finding]:
                 "the label is."
             )
             yield Finding("A possible leak", text)
+    if found.get("miscalibrated"):
+        yield _miscalibrated(found["miscalibrated"])
     if found["droppable"]:
         names = _listed(found["droppable"])
         text = f"The model hardly uses {names}. Train without them, and compare."
@@ -70,18 +74,29 @@ def _importance(found: Mapping[str, Any], label: str) -> Finding:
     loss = found["loss"].get(label)
     if loss:
         text = (
-            f"On {found['rows']:,} rows, the loss is {number(loss['model'])}, and the best "
-            f"constant's {number(loss['constant'])}. "
+            f"On {count_text(found['rows'], 'row')}, the loss is {number(loss['model'])}, and the "
+            f"best constant's {number(loss['constant'])}. "
             "It rises by this much when a column is shuffled."
         )
         titles = "Column", "Rise", "95% interval"
     else:
         measure = found["measure"]
-        text = f"On {found['rows']:,} cases, {measure} falls by this much without each part."
+        cases = count_text(found["rows"], "case")
+        text = f"On {cases}, {measure} falls by this much without each part."
         titles = "Part", "Fall", "95% interval"
     if len(rows) > _SHOWN:
         text += f" These are the first {_SHOWN} of {len(rows)}."
     return Finding(f"What matters for {label}", text, titles, tuple(rows[:_SHOWN]))
+
+
+def _miscalibrated(scores: Sequence[Mapping[str, Any]]) -> Finding:
+    text = (
+        "On these rows, the mean label is far from the mean score. Either the label has changed "
+        "since training, or the rows were sampled in another way. Train on newer rows."
+    )
+    rows = [[x["score"], number(x["mean_score"]), number(x["mean_label"])] for x in scores]
+    titles = "Score", "Mean score", "Mean label"
+    return Finding("Scores that are too high or too low", text, titles, tuple(rows))
 
 
 def _weak_slices(label: str, slices: Sequence[Mapping[str, Any]], measure: str) -> Finding:

@@ -1,5 +1,6 @@
 """What matters to a ranker, where it fails, and what has changed since its training."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ _LEAK_SHARE, _LEAK_LOSS = 0.8, 0.25
 _NEGLIGIBLE = 0.001  # This is a share of a constant's loss.
 _SHAPED_COLUMNS, _SHAPED_VALUES, _SHAPING_ROWS = 6, 10, 500
 _USUAL_REPEATS = 5
+_BIAS = 0.2  # This is a share of a rare label's rate, or of an amount's standard deviation.
 
 
 class Explainer:
@@ -80,6 +82,7 @@ class Explainer:
         result["leaks"] = {
             label: _leaks(rises[label], model[label], constant[label]) for label in rises
         }
+        result["miscalibrated"] = list(self._miscalibrated())
         # Shuffling cannot show the worth of a column that has drifted, or has only one value.
         moved = self._drift()
         steady = [] if moved is None else by_column.keys() - {entry["column"] for entry in moved}
@@ -92,6 +95,26 @@ class Explainer:
         ]
         result["weak_slices"] = dict(self._weak_slices(losses))
         return result | self._effects(result["importance"]) | {"drift": moved}
+
+    def _miscalibrated(self) -> Iterator[dict[str, Any]]:
+        """A label may change while no column does, and then only the scores' means show it."""
+        judged, objective = self._judged, self._saved.objective
+        scores = objective.scores(torch.from_numpy(judged.outputs)).numpy()
+        labels = np.nan_to_num(judged.labels).astype(np.float64)
+        for number, task in enumerate(self._saved.config.tasks):
+            weights = judged.shares[:, number]
+            if task.is_listwise or not weights.any():
+                continue
+            for place, name in enumerate(task.score_names, objective.spans[number].start):
+                score = mean_of(scores[:, place], weights, self._folds)
+                label = mean_of(labels[:, place], weights, self._folds)
+                if task.gives_probabilities or task.outputs > 1:
+                    allowed = _allowed_in_a_rate(score.value, int((weights > 0).sum()))
+                else:
+                    allowed = _BIAS * labels[weights > 0, place].std()
+                gap = score.minus(label).interval
+                if gap["low"] > allowed or gap["high"] < -allowed:
+                    yield {"score": name, "mean_score": score.value, "mean_label": label.value}
 
     def _weak_slices(self, losses: Array) -> Iterator[tuple[str, list[dict[str, Any]]]]:
         judged, spans = self._judged, self._saved.objective.spans
@@ -169,6 +192,12 @@ def _most_telling(curve: dict[str, Array], usual: Array, span: slice) -> dict[st
     names.sort(key=lambda name: -np.abs(curve[name] - usual)[span].max())
     chosen = sorted(names[:_SHAPED_VALUES], key=lambda name: -curve[name][span.start])
     return {name: curve[name] for name in (*chosen, *special)}
+
+
+def _allowed_in_a_rate(rate: float, rows: int) -> float:
+    """A few rows may lack a rare label by chance, and the jackknife then sees no spread."""
+    variance = max(rate * (1 - rate), 0)
+    return max(_BIAS * variance, 2 * math.sqrt(variance / rows))
 
 
 def _leaks(rises: dict[str, Estimate], model: Estimate, constant: Estimate) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from recloom._io.units import count_text
 from recloom.artifact.stored import StoredModel
 from recloom.data.chunk import Chunk
 from recloom.errors import UserError
@@ -51,7 +52,7 @@ class TrainedRanker(TrainedModel):
     def summary(self, metrics: Mapping[str, float]) -> Summary:
         measured = {key: value for key, value in metrics.items() if key not in self.overlap()}
         figures = label_figures(self._saved.config.tasks, measured)
-        return [f"{metrics['rows']:,} rows:", *figures, *self.cautions()]
+        return [f"{count_text(int(metrics['rows']), 'row')}:", *figures, *self.cautions()]
 
     def headline_metrics(self) -> list[str]:
         tasks = self._saved.config.tasks

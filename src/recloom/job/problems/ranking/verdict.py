@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from recloom._io.units import count_text
 from recloom.job.analysis.intervals import Estimate, margin
 from recloom.job.results import number
 from recloom.tasks.base import Task
@@ -109,7 +110,7 @@ def _sentence(standings: Sequence[Standing], rows: str) -> str:
 
 def on_validation(tasks: Sequence[Task[Any]], metrics: Metrics, facts: Mapping[str, Any]) -> str:
     standings = [_standing(task, metrics, facts) for task in tasks]
-    return _sentence(standings, f"{facts['valid_rows']:,} held-out rows")
+    return _sentence(standings, count_text(facts["valid_rows"], "held-out row"))
 
 
 def _by_loss(label: str, model: float, constant: float, is_clear: bool) -> Standing:
@@ -135,7 +136,7 @@ def against_a_constant(
         gap = loss.minus(constant[label]).interval
         is_clear = gap["low"] * gap["high"] > 0
         standings.append(_by_loss(label, loss.value, constant[label].value, is_clear))
-    return _sentence(standings, f"{rows:,} rows")
+    return _sentence(standings, count_text(rows, "row"))
 
 
 def on_a_stream(curve: Mapping[str, Any]) -> str:

@@ -59,7 +59,8 @@ def explain_retriever(exam: Exam, most: int, repeats: int) -> dict[str, Any]:
     result: dict[str, Any] = {"verdict": findings.verdict(found, events)}
     result |= {"rows": targets.size, "of_rows": count, "measure": key, "protocol": exam.protocol}
     result |= importance_by_label({key: {x: mean_of(y, ones, folds) for x, y in falls.items()}})
-    result |= {"loss": {}, "leaks": {}, "droppable": [], "effects": {}, "drift": _drift(exam)}
+    result |= {"loss": {}, "leaks": {}, "miscalibrated": [], "droppable": [], "effects": {}}
+    result["drift"] = _drift(exam)
     return result | {"weak_slices": {key: weak_slices(values, ones, folds, slices, -1)}}
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from recloom._io.units import count_text
 from recloom.job.analysis.intervals import FOLDS, drawn, estimates, mean_of
 from recloom.job.problems.retrieval.judging import Answers, by_case
 from recloom.job.results import Summary, model_figures, number, signed
@@ -83,8 +84,13 @@ def sentences(findings: Mapping[str, Any], name: str) -> list[str]:
     return lines
 
 
+def size_of_log(facts: Mapping[str, Any]) -> str:
+    events, users, items = (count_text(facts[f"{x}s"], x) for x in ("event", "user", "item"))
+    return f"{events} of {users}, and {items}."
+
+
 def _counts(findings: Mapping[str, Any]) -> str:
-    users = f"{findings['users']:,} users"
+    users = count_text(findings["users"], "user")
     return (
         users
         if findings["cases"] == findings["users"]
@@ -100,7 +106,8 @@ def heading(findings: Mapping[str, Any]) -> str:
 def verdict(findings: Mapping[str, Any], events: str) -> str:
     """Say in one sentence whether the model wins. `events` says which ones it was judged on."""
     key = next(key for key in findings["intervals"] if key.startswith("ndcg@"))
-    start, value = f"On {events} of {findings['users']:,} users, the model", number(findings[key])
+    start = f"On {events} of {count_text(findings['users'], 'user')}, the model"
+    value = number(findings[key])
     if findings.get("learnt"):
         return (
             f"There is no verdict: an earlier run has learnt {events}, so the model's "

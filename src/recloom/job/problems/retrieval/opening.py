@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from recloom._distributed.group import ProcessGroup
 from recloom._io.remote import absolute
+from recloom._io.units import count_text
 from recloom.artifact import migrate
 from recloom.artifact.manifest import RunManifest, reading
 from recloom.artifact.mirror import local_copy
@@ -355,8 +356,8 @@ def _novelty_note(ids: Ids, counts: Sequence[Array], earlier: StoredRetriever) -
         problem = f"No user and no item of the events is one that {earlier.folder} has"
         raise no_match(problem, items, earlier.ids["items"], ", or drop --init-from")
     return (
-        f"{new_users:,} of the events' {len(users):,} users, and {new_items:,} of their "
-        f"{len(items):,} items, are new to the earlier run."
+        f"{new_users:,} of the events' {count_text(len(users), 'user')}, and {new_items:,} of "
+        f"their {count_text(len(items), 'item')}, are new to the earlier run."
     )
 
 

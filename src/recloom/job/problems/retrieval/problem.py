@@ -117,9 +117,8 @@ class Retrieval(HoldoutProblem):
     def _tell_of_events(self) -> None:
         opened, listener = self._opened, self.job.listener
         listener.on_columns(self.config, self.reasons)
-        counts = "{events:,} events of {users:,} users, and {items:,} items."
         for note in (
-            counts.format_map(opened.manifest.facts),
+            findings.size_of_log(opened.manifest.facts),
             *opened.skipped.filter_notes(),
             *opened.notes,
         ):

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from recloom.job.problems.retrieval.findings import heading, verdict
+from recloom._io.units import count_text
+from recloom.job.problems.retrieval.findings import heading, size_of_log, verdict
 from recloom.job.report import html
 from recloom.job.report.charts import chart
 from recloom.job.report.findings import interval_text
@@ -37,9 +38,7 @@ def _key(found: Facts) -> str:
 
 
 def _results(run: RunRecord) -> Iterator[str]:
-    size = "The log has {events:,} events of {users:,} users, and {items:,} items.".format_map(
-        run.facts
-    )
+    size = f"The log has {size_of_log(run.facts)}"
     if run.best is None:
         yield html.lead("The model has not been validated yet.")
         yield html.note(size)
@@ -87,7 +86,7 @@ def _lists(users: list[Facts]) -> Iterator[str]:
     for place, user in enumerate(users, 1):
         recent = html.numbered("Recent items, newest first", [(x, "") for x in user["recent"]])
         top = html.numbered("Top ten", [(x["item"], _reason(x)) for x in user["top"]])
-        events = f"{user['events']:,} {'event' if user['events'] == 1 else 'events'}"
+        events = count_text(user["events"], "event")
         yield html.card(f"User {place}, with {events}", recent, top)
 
 
@@ -109,8 +108,8 @@ def _signals(best: Facts, found: Facts) -> Iterator[str]:
         yield html.table(["Signal", "What it knows"], rows)
         return
     yield html.note(
-        f"On {adds['cases']:,} held-out cases, {_key(found)} falls by this much when a signal's "
-        "numbers are shuffled. Signals that know the same things share their worth."
+        f"On {count_text(adds['cases'], 'held-out case')}, {_key(found)} falls by this much when a "
+        "signal's numbers are shuffled. Signals that know the same things share their worth."
     )
     rows = [
         [name, number(fall["value"]), interval_text(fall), SIGNALS[name].summary.replace("`", "")]
