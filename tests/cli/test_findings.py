@@ -129,6 +129,21 @@ def test_a_label_that_changes_while_no_column_does_is_found(recloom, tmp_path):
     assert "too high or too low" in "".join(explanation_html(found | {"source": ""}))
 
 
+def test_a_skewed_amount_is_far_off_only_when_it_has_changed(recloom, tmp_path):
+    def rows(count, seed, scale=1):
+        rng = np.random.default_rng(seed)
+        spend = scale * rng.lognormal(3, 1.3, count) * (rng.random(count) < 0.2)
+        return pd.DataFrame({"x": rng.normal(size=count), "spend": spend})
+
+    rows(20_000, 0).to_csv(tmp_path / "train.csv", index=False)
+    run = tmp_path / "run"
+    recloom("train", tmp_path / "train.csv", "--label=spend", "--model=lr", "--out", run)
+    for seed in range(1, 21):
+        assert explained(run, rows(40, seed), tmp_path)["miscalibrated"] == []
+    for scale in (0.5, 2, 10):
+        assert explained(run, rows(10_000, 21, scale), tmp_path)["miscalibrated"]
+
+
 def test_values_beyond_the_training_range_are_told_as_they_are(folder, tmp_path):
     found = explained(folder / "run", films(3000, 3, years=(2012.5, 2016)), tmp_path)
     [entry] = found["drift"]

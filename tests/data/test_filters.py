@@ -151,6 +151,7 @@ def test_cells_are_read_as_elsewhere():
     assert kept("x is null", x=["NA", "NULL", "", "a"]) == [1, 2]
     assert kept("x is null or x > 1", x=["NA", "1", "2"]) == [0, 2]
     assert kept("x > '2024-03-25 11:00+01:00'", x=["25 Mar 2024 10:01", "1711360800"]) == [0]
+    assert kept("x >= '2024-03-25 12:00'", x=[45376.5, 45376.4]) == [0]
     assert kept("x not in :none", {"none": []}, x=["a", ""]) == [0, 1]
     assert kept("SHOW and Unit_Price > 1", **{"show": ["Y", "no"], "unit price": [2, 2]}) == [0]
     assert kept("a.b = 1", **{"a.b": [0, 1]}) == [1]

@@ -110,14 +110,17 @@ def test_a_time_keeps_its_nanoseconds_however_it_is_stored(cells, format):
     assert nanoseconds.tolist() == [789, 0]
 
 
-@pytest.mark.parametrize("spell", [float, "{:.10f}".format, lambda x: str(x).replace(".", ",")])
+@pytest.mark.parametrize(
+    "spell",
+    [float, *(f"{{:.{n}f}}".format for n in (5, 6, 7, 10)), lambda x: str(x).replace(".", ",")],
+)
 def test_a_spreadsheets_serial_dates_are_the_times_that_it_shows(spell):
     seconds = np.random.default_rng(0).integers(8e8, 2e9, 500)
     days = (pd.to_datetime(seconds, unit="s") - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1)
     cells = [*map(spell, days), None]
-    np.testing.assert_equal(read_times(chunk(cells), "x", "excel"), [*seconds, np.nan])
+    np.testing.assert_equal(read_times(chunk(cells), "x", "auto"), [*seconds, np.nan])
     others = ["2023-11-14 22:13:20", pd.Timestamp("2023-11-14 22:13:20"), 1_700_000_000]
-    found = read_times(chunk([cells[0], *others]), "x", "excel")
+    found = read_times(chunk([cells[0], *others]), "x", "auto")
     assert found.tolist() == [seconds[0], *[1_700_000_000] * 3]
     with pytest.raises(UserError, match=r"line 1, .* is not a time"):
-        read_times(chunk([cells[0], "soon"]), "x", "excel")
+        read_times(chunk([cells[0], "9500"]), "x", "auto")

@@ -77,10 +77,16 @@ def role(tmp_path, name, values):
         ("x", ["25/03/2024", "01/02/2024"], {"role": "time", "format": "dmy"}),
         ("x", [date(2024, 1, 2), None, date(2024, 1, 3)], "time"),
         ("time", [202403251230, 202403260000], {"role": "time", "format": "%Y%m%d%H%M"}),
-        ("InvoiceDate", [45376.5, None, 45377.25], {"role": "time", "format": "excel"}),
-        ("day", ["45376", "45376,5", "45400"], {"role": "time", "format": "excel"}),
-        ("watch_time", [45376.5, 12000.5, 45377.25], "number"),
-        ("salary", [45376.5, 45000.5, 45377.25], "number"),
+        ("InvoiceDate", [45376.5, None, 45377.25], "time"),
+        ("day", ["45376", "45376,5", "45400"], "time"),
+        ("created_at", ["45376.5", "0", "45377.25"], "time"),
+        ("date", ["45376.5", "45377.5", "25/03/2024"], {"role": "time", "format": "dmy"}),
+        ("time", [45376.5, 12000.5, 45377.25], "number"),
+        *(
+            (name, [45376.5, 45000.5, 45377.25], "number")
+            for name in ("salary", "watch_time", "lifetime_value", "price_at_close", "per_day")
+        ),
+        *((name, [45376, 45000, 45376], "id") for name in ("updated_by_id", "date_id")),
         ("price", ["1.5", "#DIV/0!", "2.5"], "number"),
         (
             "price",

@@ -20,6 +20,7 @@ _ID_NAME = re.compile(
 _ONLY_ID_NAME = re.compile(rf"\b({_ENTITY}?id|[ug]?uid|sku|code|key|hash)$|^id {_ENTITY}$")
 _AMOUNT_NAME = re.compile(r"\b(per|by|for|of|mean|avg|average|sum|std|rate|ratio|share|freq|ctr)\b")
 _TIME_NAME = re.compile(r"time|\b(ts|dt|date|day|epoch|at|created|updated)\b")
+_DATE_NAME = re.compile(r"\b(date|datetime|timestamp)\b|^(time|day)$|\b(ts|dt|at|event time)$")
 _SETTING = re.compile(r"--set '?(columns|data|labels)\.")
 
 
@@ -86,3 +87,8 @@ def names_an_id(name: str) -> bool:
 
 def is_named_like_a_time(name: str) -> bool:
     return bool(_TIME_NAME.search(words_of(name)))
+
+
+def names_a_date(name: str) -> bool:
+    """Say whether the name leaves little doubt, as "order date" does and "watch time" does not."""
+    return bool(_DATE_NAME.search(words_of(name))) and not names_an_id(name)

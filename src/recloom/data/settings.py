@@ -3,13 +3,21 @@
 import functools
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 from recloom.data.chunk import SPELLING
 from recloom.data.filters.cells import Written
 from recloom.data.filters.filter import Filter
 
+
+def _known_format(format: str) -> str:
+    if format not in ("auto", "dmy", "mdy") and "%" not in format:
+        raise ValueError("give auto, dmy, mdy, or a strptime pattern such as %d.%m.%Y")
+    return format
+
+
 DecimalMark = Literal["auto", ".", ","]
+TimeFormat = Annotated[str, AfterValidator(_known_format)]
 
 
 class Section(BaseModel):
@@ -84,7 +92,7 @@ class LogSettings(ReadSettings):
     """The decimal mark of the columns that it compares with numbers."""
     where_currency: str = ""
     """A sign such as $, which may stand before or after their digits."""
-    where_format: Annotated[str, Field(pattern="^(auto|dmy|mdy)$|%")] = "auto"
+    where_format: TimeFormat = "auto"
     """Of those that it compares with times: dmy or mdy for 01/02/2024, or a strptime pattern."""
     where_separator: Annotated[str, Field(min_length=1)] = "|"
     """What divides the lists in which it looks for a value."""

@@ -73,6 +73,11 @@ class Objective:
         whole = len(self._tasks) * self._mean_weight
         return self._center.tolist(), [task.weight / whole for task in self._tasks]
 
+    @property
+    def spreads(self) -> list[float]:
+        """For an amount, this is its standard deviation in training."""
+        return self._spread.tolist()
+
     def by_label(self, values: Tensor) -> dict[str, Tensor]:
         """A label with one output gets `[rows]`."""
         if self.outputs == len(self.labels):

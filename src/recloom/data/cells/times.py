@@ -49,8 +49,8 @@ _LAYOUTS = [
     )
 ]
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
-SERIAL = r"^\d{5}([.,]\d+)?$"  # A spreadsheet counts days, and 1970 begins at the next number.
-_SERIAL_OF_1970 = 25_569
+_DAY_SECONDS = 86_400
+_SERIALS = {1970: 25_569, 1990: 32_874, 2100: 73_051}  # A spreadsheet counts days so.
 _FINE_FRACTION = r"(:\d\d|^\d{9,10}|\d{14}|[Tt_ -]\d{6})[.,]\d{7}"  # of a second
 
 
@@ -131,11 +131,6 @@ def _cut_at_microseconds(text: pa.Array, format: str) -> tuple[pa.Array, Rests]:
 def _parsed(
     chunk: Chunk, name: str, text: pa.Array, format: str, section: str
 ) -> NDArray[np.float64]:
-    if format == "excel":
-        is_serial = matches(text, SERIAL)
-        times = _parsed(chunk, name, pc.if_else(is_serial, "", text), "auto", section).copy()
-        times[is_serial] = from_serials(text.filter(is_serial))
-        return times
     if "%" not in format and (quick := _quickly(text)) is not None:
         return quick
     encoded = pc.dictionary_encode(text)
@@ -184,17 +179,27 @@ def _quickly(text: pa.Array) -> NDArray[np.float64] | None:
 
 
 def from_epoch(counts: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The unit is the one that gives a time from 1973 to 2286. NaN if none does, and 0 stays 0."""
+    """The unit is the one that gives a time from 1973 to 2286. NaN if none does, and 0 stays 0.
+
+    A spreadsheet's serial dates from 1990 to 2099 are far smaller, so they can be told apart.
+    """
     seconds = np.where(counts == 0, 0.0, np.nan)
+    is_serial = (counts >= _SERIALS[1990]) & (counts < _SERIALS[2100])
+    if is_serial.any():
+        seconds[is_serial] = _from_serials(counts[is_serial])
     for unit in _PER_SECOND.values():
         seconds = np.where((counts >= 1e8 * unit) & (counts < 1e10 * unit), counts / unit, seconds)
     return seconds
 
 
-def from_serials(text: pa.Array) -> NDArray[np.float64]:
-    """Read a spreadsheet's counts of days to the millisecond, which is all that it keeps."""
-    days = as_numpy(pc.replace_substring(text, ",", ".").cast(pa.float64()))
-    seconds: NDArray[np.float64] = np.round((days - _SERIAL_OF_1970) * 86_400, 3)
+def _from_serials(days: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A spreadsheet keeps milliseconds, but may write so few decimals that 02:00 is 01:59:59.7."""
+    seconds: NDArray[np.float64] = np.round((days - _SERIALS[1970]) * _DAY_SECONDS, 3)
+    whole = np.round(seconds)
+    for decimals in (5, 6, 7):
+        is_short = np.round(days, decimals) == days
+        is_near = np.abs(seconds - whole) <= _DAY_SECONDS / 2 / 10**decimals + 1e-3
+        seconds = np.where(is_short & is_near, whole, seconds)
     return seconds
 
 
@@ -213,7 +218,8 @@ def parse_time(cell: str, format: str) -> float:
             raise ValueError from error
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     if (parts := fields_of(cell)) is None:
-        if np.isnan(seconds := from_epoch(np.array(float(cell)))):
+        [seconds] = from_epoch(np.array([float(cell.replace(",", "."))]))
+        if np.isnan(seconds):
             raise ValueError
         return float(seconds)
     if "first" in parts:

@@ -5,23 +5,22 @@ from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import field_validator
 
 from recloom.data.cells.numbers import Rests, plain_numbers
+from recloom.data.cells.text import as_numpy, matches
 from recloom.data.cells.times import (
-    SERIAL,
     fields_of,
     from_epoch,
-    from_serials,
     is_time,
     parse_time,
     read_instants,
     which_order,
 )
 from recloom.data.chunk import Chunk
-from recloom.data.names import is_named_like_a_time
-from recloom.data.settings import Section
+from recloom.data.names import is_named_like_a_time, names_a_date
+from recloom.data.settings import Section, TimeFormat
 from recloom.errors import UserError
 from recloom.features.kinds import Guess
 from recloom.features.quantiles import Floats
@@ -31,7 +30,8 @@ from recloom.features.sample import ColumnSample, holds, share
 
 _DAY_FIRST = r"^(1[3-9]|[23]\d)[-/.]\d"
 _MONTH_FIRST = r"^\d\d?[-/.](1[3-9]|[23]\d)[-/.]"
-_YEAR_1995, _YEAR_2033 = 7.9e8, 2e9
+_YEAR_2033 = 2e9
+_SERIAL = r"^\d{5}([.,]\d+)?$"
 # These could pass for counts since 1970.
 _DATE_AND_HOUR = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])"
 _DIGITS_ONLY = {f"{_DATE_AND_HOUR}$": "%Y%m%d%H", rf"{_DATE_AND_HOUR}[0-5]\d$": "%Y%m%d%H%M"}
@@ -42,15 +42,8 @@ _TIDY = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d:\d\dZ?)?", re.ASCII)
 
 
 class TimeOptions(Section):
-    format: str = "auto"
-    """time: dmy or mdy for 01/02/2024, excel for 45376.5, or a strptime pattern like %y%m%d%H."""
-
-    @field_validator("format")
-    @classmethod
-    def _known_format(cls, format: str) -> str:
-        if format not in ("auto", "dmy", "mdy", "excel") and "%" not in format:
-            raise ValueError("give auto, dmy, mdy, excel, or a strptime pattern such as %d.%m.%Y")
-        return format
+    format: TimeFormat = "auto"
+    """time: dmy or mdy for 01/02/2024, or a strptime pattern such as %y%m%d%H."""
 
 
 class Time(Amount[TimeOptions]):
@@ -58,7 +51,7 @@ class Time(Amount[TimeOptions]):
     Options = TimeOptions
     spelling = ("format",)
     precedence = 40  # A count of seconds would also pass for a number.
-    inferred_for = "Dates and times. Counts since 1970 or a spreadsheet's, if named like a time"
+    inferred_for = "Dates and times. Counts since 1970 and serial dates, if named like a time"
     becomes = "As a number, with embeddings of its hour and weekday"
     examples = ("2024-03-25 18:29", "2024-03-26", "25 Mar 2024", "2024-04-01T07:00:00Z")
 
@@ -69,13 +62,14 @@ class Time(Amount[TimeOptions]):
         if not len(text):
             return None
         named = is_named_like_a_time(name)
-        if named and share(text, SERIAL) == 1:
-            seconds = from_serials(text)
-            if seconds.min() > _YEAR_1995 and seconds.max() < _YEAR_2033:
-                return Guess(cls.name, "a spreadsheet's serial dates", {"format": "excel"})
+        if names_a_date(name) and _has_serial_dates(text):
+            # Another file may write its dates out, and those then decide the format.
+            text = text.filter(~matches(text, f"{_SERIAL}|^0$"))
+            if not len(text):
+                return Guess(cls.name, "a spreadsheet's serial dates")
         numbers = plain_numbers(text)
         if numbers is not None:
-            if not named:
+            if not named or share(text, _SERIAL):
                 return None
             for pattern, format in _DIGITS_ONLY.items():
                 if share(text, pattern) == 1:
@@ -144,6 +138,12 @@ class Time(Amount[TimeOptions]):
             for seconds, first, values in _CYCLES.values()
         ]
         return encoded._replace(ids=[*encoded.ids, *cycles])
+
+
+def _has_serial_dates(text: pa.Array) -> bool:
+    serials = pc.replace_substring(text.filter(matches(text, _SERIAL)), ",", ".")
+    seconds = from_epoch(as_numpy(serials.cast(pa.float64())))
+    return len(seconds) > 0 and bool((seconds < _YEAR_2033).all())
 
 
 def _tidy_seconds(cell: str) -> int | None:

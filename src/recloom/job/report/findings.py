@@ -91,8 +91,9 @@ def _importance(found: Mapping[str, Any], label: str) -> Finding:
 
 def _miscalibrated(scores: Sequence[Mapping[str, Any]]) -> Finding:
     text = (
-        "On these rows, the mean label is far from the mean score. Either the label has changed "
-        "since training, or the rows were sampled in another way. Train on newer rows."
+        "On these rows, the mean label is far from the mean score. If the label has changed "
+        "since training, train on newer rows. If only a sample of the negatives is among these "
+        "rows, judge on all of them."
     )
     rows = [[x["score"], number(x["mean_score"]), number(x["mean_label"])] for x in scores]
     titles = "Score", "Mean score", "Mean label"

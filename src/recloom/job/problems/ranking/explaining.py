@@ -21,7 +21,7 @@ _LEAK_SHARE, _LEAK_LOSS = 0.8, 0.25
 _NEGLIGIBLE = 0.001  # This is a share of a constant's loss.
 _SHAPED_COLUMNS, _SHAPED_VALUES, _SHAPING_ROWS = 6, 10, 500
 _USUAL_REPEATS = 5
-_BIAS = 0.2  # This is a share of a rare label's rate, or of an amount's standard deviation.
+_BIAS = 0.2
 
 
 class Explainer:
@@ -101,6 +101,7 @@ class Explainer:
         judged, objective = self._judged, self._saved.objective
         scores = objective.scores(torch.from_numpy(judged.outputs)).numpy()
         labels = np.nan_to_num(judged.labels).astype(np.float64)
+        deviations = objective.spreads
         for number, task in enumerate(self._saved.config.tasks):
             weights = judged.shares[:, number]
             if task.is_listwise or not weights.any():
@@ -109,9 +110,16 @@ class Explainer:
                 score = mean_of(scores[:, place], weights, self._folds)
                 label = mean_of(labels[:, place], weights, self._folds)
                 if task.gives_probabilities or task.outputs > 1:
-                    allowed = _allowed_in_a_rate(score.value, int((weights > 0).sum()))
+                    size = max(score.value * (1 - score.value), 0)
+                    deviation = math.sqrt(size)
                 else:
-                    allowed = _BIAS * labels[weights > 0, place].std()
+                    size = deviation = deviations[place]
+                    # An amount such as spending is mostly 0, and its mean far below its deviation.
+                    if labels[:, place].min() >= 0:
+                        size = min(size, abs(score.value))
+                # A few rows may lack the rare large labels, and the jackknife then sees no spread.
+                by_chance = 2 * deviation / math.sqrt((weights > 0).sum())
+                allowed = max(_BIAS * size, by_chance)
                 gap = score.minus(label).interval
                 if gap["low"] > allowed or gap["high"] < -allowed:
                     yield {"score": name, "mean_score": score.value, "mean_label": label.value}
@@ -192,12 +200,6 @@ def _most_telling(curve: dict[str, Array], usual: Array, span: slice) -> dict[st
     names.sort(key=lambda name: -np.abs(curve[name] - usual)[span].max())
     chosen = sorted(names[:_SHAPED_VALUES], key=lambda name: -curve[name][span.start])
     return {name: curve[name] for name in (*chosen, *special)}
-
-
-def _allowed_in_a_rate(rate: float, rows: int) -> float:
-    """A few rows may lack a rare label by chance, and the jackknife then sees no spread."""
-    variance = max(rate * (1 - rate), 0)
-    return max(_BIAS * variance, 2 * math.sqrt(variance / rows))
 
 
 def _leaks(rises: dict[str, Estimate], model: Estimate, constant: Estimate) -> list[str]:
