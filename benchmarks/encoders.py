@@ -27,7 +27,8 @@ from recloom.data.cells import numbers, text
 from recloom.features import hashing, histories, quantiles, rows, whole_numbers, words
 from recloom.features.roles.base import Role
 from recloom.features.roles.catalog import ROLES
-from recloom.serving import Recommender, Scorer, search
+from recloom.serving import Recommender, Scorer
+from recloom.signals import search
 
 TURNS = 9
 REQUEST_ROWS, CHUNK_ROWS = 100, 50_000
