@@ -82,6 +82,8 @@ def role(tmp_path, name, values):
         ("created_at", ["45376.5", "0", "45377.25"], "time"),
         ("date", ["45376.5", "45377.5", "25/03/2024"], {"role": "time", "format": "dmy"}),
         ("time", [45376.5, 12000.5, 45377.25], "number"),
+        ("watch_time", ["+45376.5", "+45000.5", "+45377.25"], "number"),
+        ("day", [*range(20240301, 20240331), 99999], "time"),
         *(
             (name, [45376.5, 45000.5, 45377.25], "number")
             for name in ("salary", "watch_time", "lifetime_value", "price_at_close", "per_day")

@@ -69,13 +69,15 @@ class Time(Amount[TimeOptions]):
                 return Guess(cls.name, "a spreadsheet's serial dates")
         numbers = plain_numbers(text)
         if numbers is not None:
-            if not named or share(text, _SERIAL):
+            if not named:
                 return None
             for pattern, format in _DIGITS_ONLY.items():
                 if share(text, pattern) == 1:
                     return Guess(cls.name, "dates and times, in digits", {"format": format})
             seconds = from_epoch(numbers)
-            if (seconds < _YEAR_2033).all() and np.median(seconds):
+            # Under a loose name such as "watch time", five digits are an amount and not a date.
+            has_serials = ((numbers > 0) & (numbers < 1e5)).any()
+            if (seconds < _YEAR_2033).all() and np.median(seconds) and not has_serials:
                 return Guess(cls.name, "times since 1970")
         values = pc.unique(text)
         cells = values.take(np.linspace(0, len(values) - 1, min(len(values), 500), dtype=int))
