@@ -50,7 +50,8 @@ _LAYOUTS = [
 ]
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _DAY_SECONDS = 86_400
-_SERIALS = {1970: 25_569, 1990: 32_874, 2100: 73_051}  # A spreadsheet counts days so.
+# A spreadsheet numbers the days, and these are its numbers for the first day of each year.
+_SERIALS = {1970: 25_569, 1990: 32_874, 2100: 73_051}
 _FINE_FRACTION = r"(:\d\d|^\d{9,10}|\d{14}|[Tt_ -]\d{6})[.,]\d{7}"  # of a second
 
 

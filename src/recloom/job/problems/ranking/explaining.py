@@ -16,12 +16,13 @@ from recloom.job.analysis.views import Sample, View, views_of
 from recloom.job.analysis.weaknesses import importance_by_label, misordered, weak_slices
 from recloom.job.problems.ranking.files import FileScorer
 from recloom.job.problems.ranking.verdict import against_a_constant
+from recloom.tasks.base import Task
 
 _LEAK_SHARE, _LEAK_LOSS = 0.8, 0.25
 _NEGLIGIBLE = 0.001  # This is a share of a constant's loss.
 _SHAPED_COLUMNS, _SHAPED_VALUES, _SHAPING_ROWS = 6, 10, 500
 _USUAL_REPEATS = 5
-_BIAS = 0.2
+_BIAS = 0.2  # A mean score may be off by this share of its label's usual size.
 
 
 class Explainer:
@@ -101,25 +102,16 @@ class Explainer:
         judged, objective = self._judged, self._saved.objective
         scores = objective.scores(torch.from_numpy(judged.outputs)).numpy()
         labels = np.nan_to_num(judged.labels).astype(np.float64)
-        deviations = objective.spreads
+        spreads = objective.spreads
         for number, task in enumerate(self._saved.config.tasks):
             weights = judged.shares[:, number]
-            if task.is_listwise or not weights.any():
+            rows = int((weights > 0).sum())
+            if task.is_listwise or not rows:
                 continue
             for place, name in enumerate(task.score_names, objective.spans[number].start):
                 score = mean_of(scores[:, place], weights, self._folds)
                 label = mean_of(labels[:, place], weights, self._folds)
-                if task.gives_probabilities or task.outputs > 1:
-                    size = max(score.value * (1 - score.value), 0)
-                    deviation = math.sqrt(size)
-                else:
-                    size = deviation = deviations[place]
-                    # An amount such as spending is mostly 0, and its mean far below its deviation.
-                    if labels[:, place].min() >= 0:
-                        size = min(size, abs(score.value))
-                # A few rows may lack the rare large labels, and the jackknife then sees no spread.
-                by_chance = 2 * deviation / math.sqrt((weights > 0).sum())
-                allowed = max(_BIAS * size, by_chance)
+                allowed = _allowed_gap(task, score.value, labels[:, place], spreads[place], rows)
                 gap = score.minus(label).interval
                 if gap["low"] > allowed or gap["high"] < -allowed:
                     yield {"score": name, "mean_score": score.value, "mean_label": label.value}
@@ -200,6 +192,21 @@ def _most_telling(curve: dict[str, Array], usual: Array, span: slice) -> dict[st
     names.sort(key=lambda name: -np.abs(curve[name] - usual)[span].max())
     chosen = sorted(names[:_SHAPED_VALUES], key=lambda name: -curve[name][span.start])
     return {name: curve[name] for name in (*chosen, *special)}
+
+
+def _allowed_gap(task: Task[Any], score: float, labels: Array, spread: float, rows: int) -> float:
+    """Give how far the mean label may lie from this mean `score`. The `spread` is training's."""
+    if task.gives_probabilities or task.outputs > 1:
+        size = max(score * (1 - score), 0)
+        spread = math.sqrt(size)
+    elif labels.min() >= 0:
+        # An amount such as spending is mostly 0, and its mean is far below its spread.
+        size = min(spread, abs(score))
+    else:
+        size = spread
+    # A few rows may lack the rare large labels, and the jackknife then sees no spread.
+    by_chance = 2 * spread / math.sqrt(rows)
+    return max(_BIAS * size, by_chance)
 
 
 def _leaks(rises: dict[str, Estimate], model: Estimate, constant: Estimate) -> list[str]:

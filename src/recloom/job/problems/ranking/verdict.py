@@ -144,8 +144,8 @@ def on_a_stream(curve: Mapping[str, Any]) -> str:
     standings = []
     for label, (model, constant) in curve["losses"].items():
         gaps = [own - other for _, own, other in curve["points"][label]]
-        error = statistics.pstdev(gaps) / math.sqrt(len(gaps))
-        is_clear = abs(model - constant) > max(margin(error**2, len(gaps)), _CLEAR_GAIN * constant)
+        by_chance = margin(statistics.pvariance(gaps) / len(gaps), len(gaps))
+        is_clear = abs(model - constant) > max(by_chance, _CLEAR_GAIN * constant)
         standings.append(_by_loss(label, model, constant, is_clear))
     return _sentence(standings, f"{curve['rows']:,} rows that it scored before it learnt them")
 

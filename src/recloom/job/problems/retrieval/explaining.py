@@ -83,10 +83,10 @@ def _drift(exam: Exam) -> list[dict[str, Any]]:
     for column, (before, after) in are_new.items():
         shifts[column] = drift.of_unseen_ids(before.mean(), after, "at the end of training")
     if not shifts[data.item].change and earlier.size:
-        periods = earlier.items[-count:], latest.items, following
-        were, are = map(_are_popular, periods[:2], periods[1:])
+        were = _are_popular(earlier.items[-count:], latest.items)
+        are = _are_popular(latest.items, following)
         names = ["less popular items", "the most popular items of the period before"]
-        shifts[data.item] = drift.of_levels(names, were * 1, are * 1)
+        shifts[data.item] = drift.of_levels(names, were.astype(int), are.astype(int))
     return drift.listed(shifts)
 
 

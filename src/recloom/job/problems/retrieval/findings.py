@@ -85,7 +85,9 @@ def sentences(findings: Mapping[str, Any], name: str) -> list[str]:
 
 
 def size_of_log(facts: Mapping[str, Any]) -> str:
-    events, users, items = (count_text(facts[f"{x}s"], x) for x in ("event", "user", "item"))
+    events = count_text(facts["events"], "event")
+    users = count_text(facts["users"], "user")
+    items = count_text(facts["items"], "item")
     return f"{events} of {users}, and {items}."
 
 
